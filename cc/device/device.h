@@ -1,0 +1,85 @@
+// The one interface behind which the Neural Engine and the emulator look alike.
+// Failures are exceptions; a DeviceError says which step failed.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <string>
+
+namespace ane {
+
+class DeviceError : public std::runtime_error {
+ public:
+  enum class Step { kOpen, kAllocate, kCompile, kLoad, kEvaluate };
+  DeviceError(Step step, const std::string& message) : std::runtime_error(message), step(step) {}
+  Step step;
+};
+
+// A tensor lies in its surface row-major, with each run of the last axis padded to 64 bytes (C5).
+constexpr size_t RowStrideBytes(size_t columns, size_t element_bytes = 2) {
+  return (columns * element_bytes + 63) / 64 * 64;
+}
+
+// Memory that both the host and the device can reach. The host touches it through a SurfaceLock.
+class Surface {
+ public:
+  enum class Access { kRead, kWrite };
+  virtual ~Surface() = default;
+  virtual size_t size_bytes() const = 0;
+  // Returns the 64-byte aligned base address, which is the same for the surface's whole life.
+  // Several threads may hold read locks at once.
+  virtual void* Lock(Access access) = 0;
+  virtual void Unlock(Access access) noexcept = 0;
+};
+
+class SurfaceLock {
+ public:
+  SurfaceLock(Surface& surface, Surface::Access access)
+      : surface_(surface), access_(access), data_(surface.Lock(access)) {}
+  ~SurfaceLock() { surface_.Unlock(access_); }
+  SurfaceLock(const SurfaceLock&) = delete;
+  SurfaceLock& operator=(const SurfaceLock&) = delete;
+
+  template <class T>
+  T* data() const {
+    return static_cast<T*>(data_);
+  }
+
+ private:
+  Surface& surface_;
+  Surface::Access access_;
+  void* data_;
+};
+
+struct ProgramSource {
+  std::string name;     // For messages only.
+  std::string mil;      // The program's text.
+  std::string weights;  // The one blob file, `@model_path/weights/weight.bin`; empty when there is none (C16).
+};
+
+// A compiled and loaded program. Destroying it unloads it. It must not outlive its device.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+  // Blocks until the outputs are written. Surface i belongs to the i-th name in sorted order, for inputs and
+  // outputs separately (C8). The surfaces are unlocked and come from this device. Thread-safe.
+  virtual void Evaluate(std::span<Surface* const> inputs, std::span<Surface* const> outputs) = 0;
+};
+
+// All methods are thread-safe.
+class Device {
+ public:
+  virtual ~Device() = default;
+  // "ane" or "emulator".
+  virtual std::string name() const = 0;
+  // The chip that the device is or imitates: "m1" to "m5", or "portable".
+  virtual std::string chip() const = 0;
+  // At least `size_bytes` long. The contents are unspecified.
+  virtual std::unique_ptr<Surface> NewSurface(size_t size_bytes) = 0;
+  virtual std::unique_ptr<Executable> Load(const ProgramSource& source) = 0;
+};
+
+}  // namespace ane

@@ -1,0 +1,11 @@
+// The parts of the extension module `jax_ane._native`.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace ane {
+
+void BindMil(nanobind::module_ module);
+void BindRuntime(nanobind::module_ module);
+
+}  // namespace ane

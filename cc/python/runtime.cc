@@ -1,0 +1,7 @@
+#include "python/bindings.h"
+
+namespace ane {
+
+void BindRuntime(nanobind::module_) {}
+
+}  // namespace ane

@@ -1,0 +1,100 @@
+// What the compiler tells the runtime about a kernel: its programs, their surfaces, and how buffers map to them.
+//
+// A plan travels as text in the custom call's attributes, so an executable describes itself and can be cached
+// on disk. The text is the fields below in declaration order, as numbers separated by white space: a vector is its
+// length and then its items, a bool is 0 or 1, and an enum is its position. jax_ane/compiler/plan.py writes it.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+namespace ane {
+
+// One float16 surface of shape [1, channels, rows, columns]. A call's surfaces are numbered by Plan::slots.
+struct Slot {
+  int64_t channels, rows, columns;
+};
+
+// The part of a dense host buffer that lies in one slot. Element (c, r, w) of the slot is element
+// `offset + c * channel_stride + r * row_stride + w` of the buffer, for all the slot's channels, r < rows and
+// w < columns. Staging writes zeros to the rest of the slot.
+struct Window {
+  int slot;
+  int64_t offset, channel_stride, row_stride, rows, columns;
+};
+
+// A host buffer and its windows, which are several when it exceeds the chip's size limits.
+// The slots hold `real / 2^exponent`, where the exponent is that of `value` (see ranges.h).
+struct Transfer {
+  int buffer;  // Index among the phase's operands or results.
+  int value;   // Index into Plan::values.
+  std::vector<Window> windows;
+};
+
+// `constant + sum(factor * variable)`, over integer variables that are chosen afresh in each call.
+struct Exponent {
+  struct Term {
+    int variable, factor;
+  };
+  int constant;
+  std::vector<Term> terms;
+};
+
+// A tensor of the kernel, as far as its float16 range is concerned.
+struct RangeValue {
+  // How its magnitude is estimated from those of `operands`.
+  enum class Rule {
+    kObserved,  // Measured by the host while staging.
+    kFixed,     // About `peak` and `rms`.
+    kScaled,    // The operand's times `peak` and `rms`.
+    kSum,
+    kProduct,     // Elementwise.
+    kContraction,  // Sums of `rms * rms` products.
+    kPower,       // The operand to the power of `peak`.
+  };
+  Rule rule;
+  double peak, rms;
+  std::vector<int> operands;
+  Exponent exponent;
+  int variable;  // The variable that is chosen to keep this value in range, or -1.
+};
+
+struct RangeVariable {
+  // Its value when everything that depends on it is comfortably in range.
+  Exponent preferred;
+  // Whether it scales cotangents, which are kept near the top of the range.
+  bool is_cotangent;
+};
+
+// A multiplier that the program reads as an input: `coefficient * 2^exponent`.
+struct Scalar {
+  double coefficient;
+  Exponent exponent;
+};
+
+// One program and its traffic. Slots that the backward phase reads and does not fill come from the forward phase.
+struct Phase {
+  std::vector<int> inputs, outputs;  // Slots, in binding order.
+  std::vector<Transfer> weights;     // Staged on their own, at an exponent that depends on their values alone.
+  std::vector<Transfer> operands;    // Staged in each call, at the exponent that Ranges chooses.
+  std::vector<Transfer> results;
+  std::vector<int> zeros;  // Input slots that hold only zeros.
+  int scalar_slot;         // Element (i, 0, 0) holds scalars[i], and all else zero; -1 when there are none.
+  std::vector<Scalar> scalars;
+  int peak_slot;  // Element (i, 0, 0) receives the largest stored magnitude of watched[i]; -1 when there are none.
+  std::vector<int> watched;    // Values; one may appear several times.
+  std::vector<int> variables;  // Chosen in this phase, in this order.
+};
+
+struct Plan {
+  std::vector<Slot> slots;
+  std::vector<RangeValue> values;
+  std::vector<RangeVariable> variables;
+  std::vector<Phase> phases;  // Forward, and then backward if the kernel is differentiated.
+};
+
+// Throws std::invalid_argument unless the text is a whole plan whose indices are all in range.
+Plan ParsePlan(std::string_view text);
+
+}  // namespace ane

@@ -1,0 +1,1 @@
+"""JAX training on Apple's Neural Engine."""

@@ -1,0 +1,1 @@
+"""A functional Llama-family transformer."""
