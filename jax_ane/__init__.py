@@ -1,1 +1,25 @@
 """JAX training on Apple's Neural Engine."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__all__ = ["device", "kernel", "matmul", "models", "stats", "testing"]
+
+if TYPE_CHECKING:
+    from jax_ane import models, testing
+    from jax_ane._api import kernel, matmul
+    from jax_ane._runtime import device, stats
+else:
+    # Names load on first use, so that `jax-ane --help` answers without importing JAX.
+    _SUBMODULES = ("models", "testing")
+    _HOMES = {"device": "_runtime", "kernel": "_api", "matmul": "_api", "stats": "_runtime"}
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

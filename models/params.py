@@ -1,0 +1,89 @@
+"""The layout of a model's weights, and their random initial values."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ane.models.config import Config
+
+Params = dict[str, Any]
+
+_INIT_STD = 0.02
+
+
+def param_shapes(config: Config) -> Params:
+    """Returns the pytree of weights with a `jax.ShapeDtypeStruct` for each leaf, allocating nothing.
+
+    Matrices are [in, out], apart from the embedding and the classifier, which hold one row per token.
+    """
+
+    def array(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    dim, hidden_dim = config.dim, config.hidden_dim
+    q_dim, kv_dim = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
+
+    attention = {
+        "norm": array(dim),
+        "wq": array(dim, q_dim),
+        "wk": array(dim, kv_dim),
+        "wv": array(dim, kv_dim),
+        "wo": array(q_dim, dim),
+    }
+    if config.qkv_bias:
+        attention |= {"bq": array(q_dim), "bk": array(kv_dim), "bv": array(kv_dim)}
+    if config.qk_norm:
+        attention |= {"q_norm": array(config.head_dim), "k_norm": array(config.head_dim)}
+    feed_forward = {
+        "norm": array(dim),
+        "w1": array(dim, hidden_dim),
+        "w3": array(dim, hidden_dim),
+        "w2": array(hidden_dim, dim),
+    }
+    shapes = {
+        "embedding": array(config.vocab_size, dim),
+        "layers": [{"attention": dict(attention), "feed_forward": dict(feed_forward)} for _ in range(config.n_layers)],
+        "final_norm": array(dim),
+    }
+    if not config.tied_classifier:
+        shapes["classifier"] = array(config.vocab_size, dim)
+    return shapes
+
+
+def named_leaves(tree: Params) -> dict[str, Any]:
+    """Returns the leaves of `tree` in order, under names such as "layers.0.attention.wq"."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def check_params(config: Config, params: Params) -> None:
+    """Raises ValueError unless `params` has exactly the weights that `config` calls for, in the right shapes."""
+    expected, given = named_leaves(param_shapes(config)), named_leaves(params)
+    for name, leaf in expected.items():
+        if name not in given:
+            raise ValueError(f"The config calls for a weight {name!r}, which is missing.")
+        if jnp.shape(given[name]) != leaf.shape:
+            raise ValueError(f"The weight {name!r} has shape {jnp.shape(given[name])}; the config needs {leaf.shape}.")
+    if unused := given.keys() - expected.keys():
+        raise ValueError(f"The config has no use for the weight {min(unused)!r}.")
+
+
+def init(config: Config, key: jax.Array) -> Params:
+    """Returns random float32 weights: gains of one, biases of zero, and normal matrices."""
+    # As in GPT-2, the 2L branches share one branch's variance, unless the residual scale already sees to that.
+    output_std = _INIT_STD if config.scale_residual else _INIT_STD * (2 * config.n_layers) ** -0.5
+
+    def draw(name: str, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
+        if name.endswith("norm"):
+            return jnp.ones(shape, jnp.float32)
+        if len(shape) == 1:
+            return jnp.zeros(shape, jnp.float32)
+        return (output_std if name.endswith(("wo", "w2")) else _INIT_STD) * jax.random.normal(key, shape, jnp.float32)
+
+    shapes = param_shapes(config)
+    leaves = named_leaves(shapes)
+    keys = jax.random.split(key, len(leaves))
+    values = [draw(name, leaf.shape, leaf_key) for (name, leaf), leaf_key in zip(leaves.items(), keys)]
+    return jax.tree.unflatten(jax.tree.structure(shapes), values)

@@ -1,0 +1,116 @@
+"""The whole model: embedding, layers, classifier and loss.
+
+The blocks run on the device in float16. The embedding lookup, the residual stream and the loss stay with XLA in
+float32, because the residual stream of a trained model outgrows what the device can add up.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+import jax_ane as ane
+from jax_ane.models import blocks
+from jax_ane.models.config import Config
+from jax_ane.models.params import Params, check_params
+
+
+def forward(
+    config: Config, params: Params, tokens: ArrayLike, offload: bool = True, *, weight_grads: str = "cpu"
+) -> jax.Array:
+    """Computes the logits of the token that follows each position.
+
+    Args:
+      config: the architecture.
+      params: weights, from `init` or `load`.
+      tokens: [B, T] integer ids. An id outside the vocabulary raises ValueError, or, where `jit` hides the values,
+        makes its sequence's logits NaN.
+      offload: False runs the same functions in plain float32 JAX.
+      weight_grads: where the products that give weight gradients run, as for `jax_ane.kernel`.
+
+    Returns:
+      [B, T, V] float32 logits.
+    """
+    ids = _token_ids(config, tokens, min_length=1)
+    check_params(config, params)
+    attention, feed_forward, classifier = _bind_blocks(config, offload, weight_grads)
+
+    x = jnp.asarray(params["embedding"]).at[ids].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+    for layer in params["layers"]:
+        x = x + config.residual_scale * attention(layer["attention"], x)
+        x = x + config.residual_scale * feed_forward(layer["feed_forward"], x)
+    rows = params["embedding" if config.tied_classifier else "classifier"]
+    return classifier({"norm": params["final_norm"], "rows": rows}, x)
+
+
+def loss(
+    config: Config, params: Params, tokens: ArrayLike, offload: bool = True, *, weight_grads: str = "cpu"
+) -> jax.Array:
+    """Returns the mean cross-entropy, in nats, of each token of [B, T + 1] `tokens` given those before it.
+
+    The other arguments are those of `forward`.
+    """
+    total, count = loss_sum(config, params, tokens, offload=offload, weight_grads=weight_grads)
+    return total / count
+
+
+def loss_sum(
+    config: Config,
+    params: Params,
+    tokens: ArrayLike,
+    token_weights: ArrayLike | None = None,
+    *,
+    offload: bool = True,
+    weight_grads: str = "cpu",
+) -> tuple[jax.Array, jax.Array]:
+    """Like `loss`, but weighted and not yet divided, so that batches of unequal weight can be added up.
+
+    Args:
+      tokens: [B, T + 1] integer ids.
+      token_weights: [B, T], how much each of `tokens[:, 1:]` counts. By default each counts once.
+
+    Returns:
+      The weighted sum of the cross-entropies and the sum of the weights, as float32 scalars.
+    """
+    ids = _token_ids(config, tokens, min_length=2)
+    inputs, targets = ids[:, :-1], ids[:, 1:]
+    weights = jnp.ones(targets.shape, jnp.float32) if token_weights is None else jnp.asarray(token_weights, jnp.float32)
+    if weights.shape != targets.shape:
+        raise ValueError(f"token_weights must have one weight per target, {targets.shape}; got {weights.shape}.")
+
+    logits = forward(config, params, inputs, offload, weight_grads=weight_grads)
+    target_logits = jnp.take_along_axis(
+        logits, targets[..., None], axis=-1, mode="fill", fill_value=np.nan, wrap_negative_indices=False
+    )
+    return jnp.sum(weights * (jax.nn.logsumexp(logits, axis=-1) - target_logits[..., 0])), jnp.sum(weights)
+
+
+@functools.lru_cache(maxsize=16)
+def _bind_blocks(config: Config, offload: bool, weight_grads: str) -> tuple[Callable[..., jax.Array], ...]:
+    """Returns the three blocks as `fn(weights, x)`. Every layer and call shares them, so each is traced once."""
+    plain = (functools.partial(block, config) for block in (blocks.attention, blocks.feed_forward, blocks.classifier))
+    return tuple(ane.kernel(block, weight_grads=weight_grads) if offload else block for block in plain)
+
+
+def _token_ids(config: Config, tokens: ArrayLike, min_length: int) -> jax.Array:
+    """Returns `tokens` as int32, having checked their shape, their type and, unless they are traced, their values."""
+    ids = tokens if isinstance(tokens, jax.Array) else np.asarray(tokens)
+    if ids.ndim != 2 or ids.shape[0] < 1 or ids.shape[1] < min_length:
+        raise ValueError(
+            f"tokens must have shape [batch, length], with at least one sequence and a length of at least "
+            f"{min_length}; got {ids.shape}."
+        )
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"tokens must be integers; got {ids.dtype}.")
+    try:
+        values = np.asarray(ids)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(ids, jnp.int32)
+    if (outside := values[(values < 0) | (values >= config.vocab_size)]).size:
+        raise ValueError(
+            f"Token {outside[0]} is outside the vocabulary, whose ids run from 0 to {config.vocab_size - 1}."
+        )
+    return jnp.asarray(ids, jnp.int32)
