@@ -1,0 +1,30 @@
+// What is known of each chip's limits and arithmetic. docs/hardware.md lists the constraints C1 to C23.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace ane {
+
+struct Chip {
+  std::string_view name;
+  int64_t max_extent;            // C3: the longest W, H and contraction.
+  int64_t max_channels;          // C4: the longest C.
+  int64_t contraction_multiple;  // C14.
+  int max_loaded_programs;       // C11: loading one more fails.
+  float slice_limit;  // C12: larger values turn infinite in a slice that starts inside the last axis. May be inf.
+  float sum_limit;    // C13: `matmul` and `conv` sums that reach it turn infinite.
+  bool flushes_subnormals;  // In the operands and results of `matmul` and `conv`.
+};
+
+// m1 to m5, then `portable`, which has the tightest limits of them all.
+std::span<const Chip> Chips();
+
+// Throws std::invalid_argument, listing the names, if there is no such chip.
+const Chip& ChipNamed(std::string_view name);
+
+// The chip of a `machdep.cpu.brand_string` such as "Apple M4 Pro"; `portable` if it is unknown.
+const Chip& ChipOfBrand(std::string_view brand);
+
+}  // namespace ane

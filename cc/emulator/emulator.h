@@ -1,0 +1,34 @@
+// Runs MIL text on the CPU: as a Neural Engine would, or in plain float32.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "base/blas.h"
+#include "device/device.h"
+#include "mil/ir.h"
+
+namespace ane {
+
+// A device with the arithmetic and the hazards reported of `chip` (see device/chips.h).
+std::unique_ptr<Device> OpenEmulator(std::string_view chip, std::shared_ptr<Blas> blas);
+
+// The same interpreter in IEEE float32, with no rounding to float16 and no hazards: NaN propagates.
+class WideProgram {
+ public:
+  // Throws a DeviceError if the program is malformed.
+  WideProgram(const ProgramSource& source, std::shared_ptr<Blas> blas);
+  ~WideProgram();
+
+  const mil::Signature& signature() const;
+
+  // Buffers are dense, without row padding, and bound in the signature's order. Thread-safe.
+  void Evaluate(std::span<const float* const> inputs, std::span<float* const> outputs) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace ane
