@@ -51,6 +51,11 @@ def param_shapes(config: Config) -> Params:
     return shapes
 
 
+def param_count(config: Config) -> int:
+    """Returns the number of scalar weights."""
+    return sum(leaf.size for leaf in jax.tree.leaves(param_shapes(config)))
+
+
 def named_leaves(tree: Params) -> dict[str, Any]:
     """Returns the leaves of `tree` in order, under names such as "layers.0.attention.wq"."""
     return {
@@ -64,8 +69,8 @@ def check_params(config: Config, params: Params) -> None:
     for name, leaf in expected.items():
         if name not in given:
             raise ValueError(f"The config calls for a weight {name!r}, which is missing.")
-        if jnp.shape(given[name]) != leaf.shape:
-            raise ValueError(f"The weight {name!r} has shape {jnp.shape(given[name])}; the config needs {leaf.shape}.")
+        if given[name].shape != leaf.shape:
+            raise ValueError(f"The weight {name!r} has shape {given[name].shape}; the config needs {leaf.shape}.")
     if unused := given.keys() - expected.keys():
         raise ValueError(f"The config has no use for the weight {min(unused)!r}.")
 

@@ -1,0 +1,59 @@
+"""The `jax-ane` command.
+
+Each command is a module with a one-line docstring, `EXAMPLE`, `add_arguments(parser)` and `run(args)`. It imports JAX
+inside `run`, so that help is instant.
+"""
+
+import argparse
+import importlib.metadata
+from collections.abc import Sequence
+
+from jax_ane.cli import train
+from jax_ane.cli.terminal import notice
+
+_COMMANDS = {
+    "train": train,
+}
+
+# Bad input, a file that cannot be read or written, a device that fails, too little memory, and divergence.
+_EXPECTED_ERRORS = (ValueError, OSError, RuntimeError, MemoryError, FloatingPointError)
+_INTERRUPTED_STATUS = 130  # 128 + SIGINT, as shells report it
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns the process's exit status."""
+    args = _parser().parse_args(argv)
+    try:
+        _COMMANDS[args.command].run(args)
+    except KeyboardInterrupt:
+        notice("Interrupted.")
+        return _INTERRUPTED_STATUS
+    except _EXPECTED_ERRORS as error:
+        if args.traceback:
+            raise
+        notice(f"jax-ane {args.command}: error: {str(error) or type(error).__name__}")
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jax-ane",
+        description="Train transformers with JAX on Apple's Neural Engine.",
+        epilog="example:\n  jax-ane train",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"jax-ane {importlib.metadata.version('jax-ane')}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            epilog=f"example:\n  {module.EXAMPLE}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.add_argument("--traceback", action="store_true", help="show where an error came from")
+    return parser

@@ -1,0 +1,41 @@
+"""What the commands print. Results go to standard output; notices and progress go to standard error."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+_LINES_WHEN_PIPED = 10
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a path or a generated sample cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def result(text: str) -> None:
+    encoding = sys.stdout.encoding
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def notice(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def progress(steps: int) -> Iterator[Callable[[int, str], None]]:
+    """Yields `show(step, status)`, which draws a bar on a terminal and writes occasional plain lines elsewhere."""
+    layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+    with tqdm(total=steps, bar_format=layout, dynamic_ncols=True, disable=None) as bar:
+
+        def show(step: int, status: str) -> None:
+            if not bar.disable:
+                bar.set_postfix_str(status, refresh=False)
+                bar.update(step - bar.n)
+            elif step in (1, steps) or step % max(steps // _LINES_WHEN_PIPED, 1) == 0:
+                notice(f"step {step}/{steps}, {status}")
+
+        yield show

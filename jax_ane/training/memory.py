@@ -1,0 +1,66 @@
+"""Refuses a run that cannot fit in memory, from shapes alone."""
+
+import dataclasses
+from pathlib import Path
+
+import psutil
+
+from jax_ane import models
+from jax_ane.training.settings import Settings
+
+_FLOAT32_BYTES = 4
+_PROCESS_BYTES = 700_000_000  # Python, JAX and the XLA compiler's peak
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def estimate_bytes(config: models.Config, settings: Settings) -> int:
+    """Estimates the peak resident memory of a run."""
+    # Weights, gradients and Adam's two moments; accumulation holds a second set of gradients.
+    copies = 4 if settings.accum == 1 else 5
+    # The embedding's gradient is assembled from two of its own size: the lookup's and the classifier's.
+    weights = copies * models.param_count(config) + config.vocab_size * config.dim
+
+    # What the backward pass keeps, per token: for each layer, and then for the logits.
+    head_channels = (config.n_heads + config.n_kv_heads) * config.head_dim
+    layer = 6 * config.dim + 4 * head_channels + 5 * config.hidden_dim + 3 * config.n_heads * settings.seq_len
+    activations = settings.batch * settings.seq_len * (config.n_layers * layer + 3 * config.vocab_size)
+
+    batch_indices = 4 * settings.tokens_per_update
+    return _PROCESS_BYTES + _FLOAT32_BYTES * (weights + activations + batch_indices)
+
+
+def machine_bytes() -> int:
+    """Returns the memory of this machine, or of the container that we run in if that is less."""
+    total = psutil.virtual_memory().total
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    return min(total, int(limit)) if limit.isdigit() else total
+
+
+def check_fits(config: models.Config, settings: Settings, limit_bytes: int) -> None:
+    """Raises MemoryError, saying what to reduce, if the run needs more than `limit_bytes`."""
+    needed_bytes = estimate_bytes(config, settings)
+    if needed_bytes > limit_bytes:
+        raise MemoryError(
+            f"This run needs about {needed_bytes / 1e9:,.1f} GB of memory and this machine has "
+            f"{limit_bytes / 1e9:,.1f} GB. {_advice(config, settings, limit_bytes)}"
+        )
+
+
+def _advice(config: models.Config, settings: Settings, limit_bytes: int) -> str:
+    """Shrinks the run until it fits, giving up first what changes the result least."""
+    smaller = settings
+    while estimate_bytes(config, smaller) > limit_bytes:
+        if smaller.batch > 1:
+            smaller = dataclasses.replace(smaller, batch=smaller.batch // 2)
+        elif smaller.accum > 1:
+            smaller = dataclasses.replace(smaller, accum=1)
+        elif smaller.seq_len > 1:
+            smaller = dataclasses.replace(smaller, seq_len=smaller.seq_len // 2)
+        else:
+            return "The weights and the optimizer's state alone are too large: choose a smaller --model."
+    flags = [
+        f"--{name.replace('_', '-')} {getattr(smaller, name)}"
+        for name in ("batch", "accum", "seq_len")
+        if getattr(smaller, name) != getattr(settings, name)
+    ]
+    return f"Reduce it: {' '.join(flags)} needs about {estimate_bytes(config, smaller) / 1e9:,.1f} GB."

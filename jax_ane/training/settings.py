@@ -1,0 +1,57 @@
+"""What a training run is told, apart from its model and data."""
+
+import dataclasses
+import math
+from typing import Any
+
+from jax_ane import models
+
+_SMALL_MODEL_PARAMS = 5_000_000
+_SMALL_MODEL_DEFAULTS = {"steps": 300, "batch": 16, "lr": 3e-3, "sample_tokens": 240}
+_LARGE_MODEL_DEFAULTS = {"steps": 1000, "batch": 1, "lr": 3e-4, "sample_tokens": 32}
+_DEFAULT_SEQ_LEN = 256
+_LONGEST_DEFAULT_WARMUP = 100
+_LARGEST_COUNT = 2**31 - 1  # JAX counts steps in int32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """One field per flag of `jax-ane train`, whose help says what each means."""
+
+    steps: int
+    batch: int
+    seq_len: int
+    lr: float
+    warmup: int
+    sample_tokens: int
+    accum: int = 1
+    clip: float = 1.0
+    weight_decay: float = 0.1
+    seed: int = 0
+    plain: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "batch", "seq_len", "accum"):
+            self._require(name, 1 <= getattr(self, name) <= _LARGEST_COUNT, f"from 1 to {_LARGEST_COUNT}")
+        for name in ("warmup", "seed", "sample_tokens"):
+            self._require(name, 0 <= getattr(self, name) <= _LARGEST_COUNT, f"from 0 to {_LARGEST_COUNT}")
+        for name in ("clip", "weight_decay"):
+            self._require(name, 0 <= getattr(self, name) < math.inf, "finite and not negative")
+        self._require("lr", 0 < self.lr < math.inf, "finite and positive")
+
+    def _require(self, name: str, holds: bool, expectation: str) -> None:
+        if not holds:
+            raise ValueError(f"--{name.replace('_', '-')} must be {expectation}; got {getattr(self, name)}.")
+
+    @classmethod
+    def for_model(cls, config: models.Config, **chosen: Any) -> "Settings":
+        """Completes the `chosen` fields with defaults that suit the size of the model."""
+        is_small = models.param_count(config) < _SMALL_MODEL_PARAMS
+        fields: dict[str, Any] = (_SMALL_MODEL_DEFAULTS if is_small else _LARGE_MODEL_DEFAULTS) | chosen
+        fields.setdefault("seq_len", min(config.context_len, _DEFAULT_SEQ_LEN))
+        fields.setdefault("warmup", min(fields["steps"] // 10, _LONGEST_DEFAULT_WARMUP))
+        return cls(**fields)
+
+    @property
+    def tokens_per_update(self) -> int:
+        return self.accum * self.batch * self.seq_len
