@@ -1,0 +1,44 @@
+// macOS's libraries, opened at run time, and what it says about the machine.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace ane::apple {
+
+// A library is never closed: the Objective-C runtime cannot unload classes.
+class Library {
+ public:
+  // Throws std::runtime_error with the loader's reason.
+  explicit Library(std::string path);
+
+  // `directory` is "Frameworks" or "PrivateFrameworks".
+  static Library Framework(const std::string& root, const std::string& directory, const std::string& name);
+
+  // Throws std::runtime_error if the function is missing.
+  template <class Function>
+  void Bind(const char* name, Function*& function) const {
+    function = reinterpret_cast<Function*>(Find(name));
+  }
+
+ private:
+  void* Find(const char* name) const;
+
+  std::string path_;
+  void* handle_;
+};
+
+struct Machine {
+  std::string brand;       // "Apple M4 Pro".
+  std::string os_version;  // "15.5".
+  std::string os_build;    // "24F74".
+
+  // What the system does not tell is "unknown".
+  static Machine Identify(const std::string& root);
+  std::string ToString() const;
+};
+
+// Announces a failure that cannot be thrown, because it happened while cleaning up.
+void Warn(std::string_view what, std::string_view reason) noexcept;
+
+}  // namespace ane::apple
