@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <set>
 #include <string>
 
@@ -12,7 +11,7 @@ namespace ane::mil {
 class Builder {
  public:
   ValueId Input(const std::string& name, Type type);
-  // Equal scalars, vectors and strings share one constant.
+  // Each use gets a constant of its own, as in the programs that Apple's tools write.
   ValueId Constant(Literal literal);
   ValueId Op(std::string kind, Arguments arguments, Attributes attributes = {});
   // Names the operation that computes `value`, and makes it an output.
@@ -27,7 +26,6 @@ class Builder {
 
   Program program_;
   std::set<std::string> names_;
-  std::map<std::string, ValueId> constants_;
 };
 
 }  // namespace ane::mil
