@@ -18,7 +18,8 @@ file(GLOB_RECURSE CORE_SOURCES CONFIGURE_DEPENDS cc/*.cc)
 list(FILTER CORE_SOURCES EXCLUDE REGEX "/cc/python/[^/]*$")
 add_library(jax_ane_core STATIC ${CORE_SOURCES})
 target_include_directories(jax_ane_core PUBLIC cc)
-target_compile_options(jax_ane_core PRIVATE -Wall -Wextra)
+# GCC 12 reports overlapping copies in sound std::string code (its bug 105329).
+target_compile_options(jax_ane_core PRIVATE -Wall -Wextra $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 target_link_libraries(jax_ane_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB BINDING_SOURCES CONFIGURE_DEPENDS cc/python/*.cc)

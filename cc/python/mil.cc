@@ -20,6 +20,10 @@ namespace {
 namespace nb = nanobind;
 using namespace nb::literals;
 
+using Array = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+constexpr nb::dlpack::dtype kFloat16{static_cast<uint8_t>(nb::dlpack::dtype_code::Float), 16, 1};
+constexpr nb::dlpack::dtype kInt8 = nb::dtype<int8_t>();
+
 struct Draft {
   mil::Builder builder;
   mil::BlobWriter blobs;
@@ -100,18 +104,15 @@ class PyBuilder {
       for (nb::handle item : object) values.push_back(ToInteger(item));
       return mil::Literal::Ints(values);
     }
-    if (Array array; !nb::isinstance<nb::int_>(object) && nb::try_cast(object, array)) return ToLiteral(array);
+    if (Array array; nb::try_cast(object, array) && (array.dtype() == kFloat16 || array.dtype() == kInt8)) {
+      return ToLiteral(array);
+    }
     return mil::Literal::Int(ToInteger(object));
   }
 
-  using Array = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
-
   // A scalar stays in the text, and anything larger goes to the blob file.
   mil::Literal ToLiteral(const Array& array) {
-    const bool int8 = array.dtype() == nb::dtype<int8_t>();
-    if (!int8 && array.dtype() != nb::dlpack::dtype{static_cast<uint8_t>(nb::dlpack::dtype_code::Float), 16, 1}) {
-      throw mil::Error("an array must be float16 or int8");
-    }
+    const bool int8 = array.dtype() == kInt8;
     const mil::Type type{int8 ? mil::DType::kInt8 : mil::DType::kFp16,
                          {array.shape_ptr(), array.shape_ptr() + array.ndim()}};
     if (array.ndim() > 0) return draft_->blobs.Add(type, {static_cast<const char*>(array.data()), array.nbytes()});
@@ -122,7 +123,8 @@ class PyBuilder {
 
   static int64_t ToInteger(nb::handle object) {
     if (int64_t value; PyIndex_Check(object.ptr()) && nb::try_cast(object, value)) return value;
-    throw mil::Error(std::string("cannot make a constant of ") + nb::repr(object).c_str());
+    throw mil::Error(std::string("cannot make a constant of this ") + nb::inst_name(object).c_str() +
+                     "; give a bool, int, float, str, list of ints, or float16 or int8 array");
   }
 
   std::shared_ptr<Draft> draft_ = std::make_shared<Draft>();
