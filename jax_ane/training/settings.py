@@ -7,7 +7,7 @@ from typing import Any
 from jax_ane import models
 
 _SMALL_MODEL_PARAMS = 5_000_000
-_SMALL_MODEL_DEFAULTS = {"steps": 300, "batch": 16, "lr": 3e-3, "sample_tokens": 240}
+_SMALL_MODEL_DEFAULTS = {"steps": 300, "batch": 16, "lr": 2e-3, "sample_tokens": 240}
 _LARGE_MODEL_DEFAULTS = {"steps": 1000, "batch": 1, "lr": 3e-4, "sample_tokens": 32}
 _DEFAULT_SEQ_LEN = 256
 _LONGEST_DEFAULT_WARMUP = 100
@@ -49,7 +49,7 @@ class Settings:
         is_small = models.param_count(config) < _SMALL_MODEL_PARAMS
         fields: dict[str, Any] = (_SMALL_MODEL_DEFAULTS if is_small else _LARGE_MODEL_DEFAULTS) | chosen
         fields.setdefault("seq_len", min(config.context_len, _DEFAULT_SEQ_LEN))
-        fields.setdefault("warmup", min(fields["steps"] // 10, _LONGEST_DEFAULT_WARMUP))
+        fields.setdefault("warmup", min(fields["steps"] // 3, _LONGEST_DEFAULT_WARMUP))
         return cls(**fields)
 
     @property

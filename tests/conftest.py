@@ -1,0 +1,23 @@
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+# Property tests draw the same cases on every run, and compiling makes their timing meaningless.
+hypothesis.settings.register_profile("jax_ane", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("jax_ane")
+
+_SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Returns a function that finds a public data file kept beside the checkout, or skips the test."""
+
+    def find(name):
+        path = _SHARED_DATA / name
+        if not path.exists():
+            pytest.skip(f"needs ../shared/data/{name}, which is not part of the repository")
+        return path
+
+    return find
