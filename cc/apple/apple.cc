@@ -6,10 +6,10 @@
 namespace ane {
 
 std::unique_ptr<Device> OpenAppleDevice(const std::string& root) {
-  std::string failure = "could not open the Neural Engine, which needs an Apple Silicon Mac: ";
+  std::string failure = "this does not look like a Mac: ";
   try {
     const apple::Machine machine = apple::Machine::Identify(root);
-    failure = "could not open the Neural Engine on " + machine.ToString() + ": ";
+    failure = "on " + machine.ToString() + ", ";
     return apple::OpenInMemory(root, machine);
   } catch (const std::exception& error) {
     throw DeviceError(DeviceError::Step::kOpen, failure + error.what());

@@ -1,7 +1,7 @@
 // The Neural Engine of a Mac, reached through Apple's private AppleNeuralEngine framework.
 //
-// Everything is looked up at run time below `root`, a path prefix that is empty on a Mac. The driver therefore
-// builds anywhere, and tests point it at a stand-in for Apple's libraries.
+// Everything is looked up at run time below `root`, a path prefix that is empty on a Mac. The driver
+// therefore builds anywhere, and tests point it at a stand-in for Apple's libraries.
 #pragma once
 
 #include <memory>

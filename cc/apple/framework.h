@@ -36,9 +36,11 @@ struct Framework {
   Method<Bool(unsigned qos, Id* error)> unload{objc, kModel, "-unloadWithQoS:error:"};
 
   Method<Id(IOSurfaceRef)> wrap_surface{objc, "_ANEIOSurfaceObject", "+objectWithIOSurface:"};
-  Method<Id(Id inputs, Id input_indices, Id outputs, Id output_indices, Id weights, Id statistics, Id procedure)>
-      new_request{objc, "_ANERequest",
-                  "+requestWithInputs:inputIndices:outputs:outputIndices:weightsBuffer:perfStats:procedureIndex:"};
+  Method<Id(Id inputs, Id input_indices, Id outputs, Id output_indices, Id weights, Id statistics,
+            Id procedure)>
+      new_request{
+          objc, "_ANERequest",
+          "+requestWithInputs:inputIndices:outputs:outputIndices:weightsBuffer:perfStats:procedureIndex:"};
 };
 
 }  // namespace ane::apple

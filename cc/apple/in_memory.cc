@@ -64,8 +64,8 @@ struct Engine {
   const IOSurfaceApi surfaces;
   const Framework framework;
   RequestCache requests;
-  // The framework promises nothing about threads. It is reported to compile while it evaluates, and the engine runs
-  // one request at a time anyway.
+  // The framework promises nothing about threads. It is reported to compile while it evaluates, and the
+  // engine runs one request at a time anyway.
   std::mutex load_mutex, evaluate_mutex;
 };
 
@@ -74,7 +74,8 @@ class InMemorySurface final : public IOSurface {
   InMemorySurface(std::shared_ptr<Engine> engine, size_t size_bytes)
       : IOSurface(engine->objc, engine->surfaces, size_bytes),
         engine_(std::move(engine)),
-        wrapper_(engine_->objc.Retain(Require(engine_->framework.wrap_surface.OnClass(ref()), "a surface"))) {}
+        wrapper_(engine_->objc.Retain(Require(engine_->framework.wrap_surface.OnClass(ref()), "a surface"))) {
+  }
   ~InMemorySurface() override { engine_->requests.Forget(static_cast<Surface*>(this)); }
 
   Id wrapper() const { return wrapper_.get(); }
@@ -87,7 +88,10 @@ class InMemorySurface final : public IOSurface {
 class InMemoryExecutable final : public Executable {
  public:
   InMemoryExecutable(std::shared_ptr<Engine> engine, std::string name)
-      : engine_(std::move(engine)), objc_(engine_->objc), framework_(engine_->framework), name_(std::move(name)) {}
+      : engine_(std::move(engine)),
+        objc_(engine_->objc),
+        framework_(engine_->framework),
+        name_(std::move(name)) {}
 
   // Apart from the constructor, so that the destructor unloads a program that fails its checks.
   void Load(const ProgramSource& source) {
@@ -127,7 +131,8 @@ class InMemoryExecutable final : public Executable {
       RequestCache::Key key{this};
       key.insert(key.end(), inputs.begin(), inputs.end());
       key.insert(key.end(), outputs.begin(), outputs.end());
-      const ObjC::Ref request = engine_->requests.Get(objc_, key, [&] { return NewRequest(inputs, outputs); });
+      const ObjC::Ref request =
+          engine_->requests.Get(objc_, key, [&] { return NewRequest(inputs, outputs); });
       std::lock_guard lock(engine_->evaluate_mutex);
       engine_->Check(framework_.evaluate, model_.get(), options_.get(), request.get());
     });
@@ -145,7 +150,8 @@ class InMemoryExecutable final : public Executable {
       Id file = objc_.Dictionary({{"offset", objc_.Number(0)}, {"data", objc_.Data(source.weights)}});
       weights = objc_.Dictionary({{mil::kBlobPath, file}});
     }
-    Id descriptor = Require(framework_.new_descriptor.OnClass(objc_.Data(source.mil), weights, kNil), "a descriptor");
+    Id descriptor =
+        Require(framework_.new_descriptor.OnClass(objc_.Data(source.mil), weights, kNil), "a descriptor");
     model_ = objc_.Retain(Require(framework_.new_model.OnClass(descriptor), "a model"));
     identifier_ = objc_.Text(framework_.identifier.On(model_.get()));
   }
@@ -188,8 +194,8 @@ class InMemoryExecutable final : public Executable {
   Id NewRequest(std::span<Surface* const> inputs, std::span<Surface* const> outputs) const {
     const auto [sources, source_indices] = Bind(slots_.inputs, inputs);
     const auto [results, result_indices] = Bind(slots_.outputs, outputs);
-    return Require(framework_.new_request.OnClass(sources, source_indices, results, result_indices, kNil, kNil,
-                                                  objc_.Number(0)),
+    return Require(framework_.new_request.OnClass(sources, source_indices, results, result_indices, kNil,
+                                                  kNil, objc_.Number(0)),
                    "a request");
   }
 
@@ -241,9 +247,10 @@ std::unique_ptr<Device> OpenInMemory(const std::string& root, const Machine& mac
   auto engine = std::make_shared<Engine>(root, machine);
   engine->objc.Run([&] {
     if (engine->framework.is_virtual_machine.OnClass()) {
-      throw std::runtime_error("this is a virtual machine, and those have none");
+      throw std::runtime_error("this is a virtual machine, which has no Neural Engine");
     }
-    if (!engine->framework.has_engine.OnClass()) throw std::runtime_error("this Mac has none");
+    if (!engine->framework.has_engine.OnClass())
+      throw std::runtime_error("the system reports no Neural Engine");
   });
   return std::make_unique<InMemoryDevice>(std::move(engine));
 }

@@ -59,7 +59,8 @@ void* IOSurface::Lock(Access access) {
   }
   if (void* data = api_.get_base_address(ref())) return data;
   Unlock(access);
-  throw DeviceError(DeviceError::Step::kAllocate, "an IOSurface has no address; the Mac may be out of memory");
+  throw DeviceError(DeviceError::Step::kAllocate,
+                    "an IOSurface has no address; the Mac may be out of memory");
 }
 
 void IOSurface::Unlock(Access access) noexcept {

@@ -53,7 +53,8 @@ ObjC::Scope::~Scope() {
 Id ObjC::Scope::NoteException(Id exception) {
   if (ExceptionHook previous = previous_exception_hook) exception = previous(exception);
   if (Scope* scope = innermost_) {
-    if (Id older = std::exchange(scope->exception_, scope->objc_.retain_(exception))) scope->objc_.release_(older);
+    if (Id older = std::exchange(scope->exception_, scope->objc_.retain_(exception)))
+      scope->objc_.release_(older);
   }
   return exception;
 }
@@ -112,8 +113,9 @@ Selector ObjC::CheckedSelector(const char* class_name, const char* name, const s
 }
 
 Id ObjC::String(std::string_view text) const {
-  Id string = Send(Send(Class("NSString"), "alloc"), "initWithBytes:length:encoding:",
-                   static_cast<const void*>(text.data()), UInteger{text.size()}, kUtf8Encoding);
+  Id string = Send(Send(Class("NSString"), "alloc"),
+                   "initWithBytes:length:encoding:", static_cast<const void*>(text.data()),
+                   UInteger{text.size()}, kUtf8Encoding);
   return Send(string, "autorelease");
 }
 
@@ -130,8 +132,8 @@ Id ObjC::Array(std::span<const Id> items) const {
   return Send(Class("NSArray"), "arrayWithObjects:count:", items.data(), UInteger{items.size()});
 }
 
-// Built as a dictionary literal would be. The descriptor hashes only the first value that a weight's dictionary
-// enumerates, so the kind of dictionary must be the one that others have proved.
+// Built as a dictionary literal would be. The descriptor hashes only the first value that a weight's
+// dictionary enumerates, so the kind of dictionary must be the one that others have proved.
 Id ObjC::Dictionary(std::initializer_list<std::pair<std::string_view, Id>> entries) const {
   std::vector<Id> keys, values;
   for (const auto& [key, value] : entries) {

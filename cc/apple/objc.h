@@ -33,8 +33,8 @@ class ObjC {
   ObjC(const ObjC&) = delete;
   ObjC& operator=(const ObjC&) = delete;
 
-  // Runs `body` in an autorelease pool, and turns an Objective-C exception into a C++ one. Every message is sent
-  // from inside such a body, and an Id that is not retained dies with it.
+  // Runs `body` in an autorelease pool, and turns an Objective-C exception into a C++ one. Every message is
+  // sent from inside such a body, and an Id that is not retained dies with it.
   template <class Body>
   auto Run(Body&& body) const {
     Scope scope(*this);
@@ -51,7 +51,8 @@ class ObjC {
   // The argument types must be the method's own: on arm64, `objc_msgSend` cannot be called as a variadic.
   template <class Result = Id, class... Arguments>
   Result Send(Id receiver, Selector selector, Arguments... arguments) const {
-    return reinterpret_cast<Result (*)(Id, Selector, Arguments...)>(msg_send_)(receiver, selector, arguments...);
+    return reinterpret_cast<Result (*)(Id, Selector, Arguments...)>(msg_send_)(receiver, selector,
+                                                                               arguments...);
   }
   template <class Result = Id, class... Arguments>
   Result Send(Id receiver, const char* selector, Arguments... arguments) const {
@@ -129,8 +130,8 @@ inline constexpr const char* kEncoding<Id> = "@";
 template <>
 inline constexpr const char* kEncoding<Id*> = "^@";
 
-// A private method, which any macOS release may change. The one C++ signature gives both the cast through which
-// it is called and the encoding that the system must confirm, so the two cannot drift apart.
+// A private method, which any macOS release may change. The one C++ signature gives both the cast through
+// which it is called and the encoding that the system must confirm, so the two cannot drift apart.
 template <class Signature>
 class Method;
 

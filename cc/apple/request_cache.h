@@ -12,8 +12,8 @@
 
 namespace ane::apple {
 
-// Thread-safe. A request retains its surfaces and an address may be used again, so whatever appears in a key must
-// call Forget as it is destroyed.
+// Thread-safe. A request retains its surfaces and an address may be used again, so whatever appears in a key
+// must call Forget as it is destroyed.
 class RequestCache {
  public:
   using Key = std::vector<const void*>;

@@ -14,19 +14,24 @@ struct Axis {
 };
 
 // From the innermost outwards, after Width.
-constexpr Axis kAxes[] = {
-    {"Height", "RowStride"}, {"Channels", "PlaneStride"}, {"Depth", "DepthStride"}, {"Batches", "BatchStride"}};
+constexpr Axis kAxes[] = {{"Height", "RowStride"},
+                          {"Channels", "PlaneStride"},
+                          {"Depth", "DepthStride"},
+                          {"Batches", "BatchStride"}};
 
 // The compiler calls the output `y` "y@output".
 std::string PortName(const std::string& symbol) { return symbol.substr(0, symbol.find('@')); }
 
 // Returns the bytes that the engine needs for the tensor.
 size_t CheckLayout(const ObjC& objc, Id entry, const mil::Port& port) {
-  const auto read = [&](const char* key, int64_t absent) { return objc.Integer(objc.Lookup(entry, key), absent); };
+  const auto read = [&](const char* key, int64_t absent) {
+    return objc.Integer(objc.Lookup(entry, key), absent);
+  };
   const auto expect = [&](const char* what, int64_t found, int64_t expected) {
     if (found == expected) return;
-    throw std::runtime_error("the engine lays out " + port.name + ", a " + mil::ToString(port.type) + ", with " +
-                             what + " " + std::to_string(found) + " where we expect " + std::to_string(expected));
+    throw std::runtime_error("the engine lays out " + port.name + ", a " + mil::ToString(port.type) +
+                             ", with " + what + " " + std::to_string(found) + " where we expect " +
+                             std::to_string(expected));
   };
   const int64_t row_bytes = RowStrideBytes(port.type.columns(), mil::SizeBytes(port.type.dtype));
   expect("Width", read("Width", 1), port.type.columns());
@@ -42,7 +47,8 @@ size_t CheckLayout(const ObjC& objc, Id entry, const mil::Port& port) {
   return std::max(rows * row_bytes, read("Batches", 1) * read("BatchStride", 0));
 }
 
-std::vector<Slot> ReadSide(const ObjC& objc, Id live_list, Id symbol_table, const std::vector<mil::Port>& ports) {
+std::vector<Slot> ReadSide(const ObjC& objc, Id live_list, Id symbol_table,
+                           const std::vector<mil::Port>& ports) {
   std::map<std::string, Slot> live;
   for (Id entry : objc.Items(live_list)) {
     const std::string name = PortName(objc.Text(objc.Lookup(entry, "Symbol")));

@@ -23,8 +23,8 @@ class FileLock {
   int descriptor_ = -1;
 };
 
-// Sole use of `parent`/`name`, which every process that runs the same program shares. Whatever the directory holds
-// is deleted at the end. Failures are std::runtime_error.
+// Sole use of `parent`/`name`, which every process that runs the same program shares. Whatever the directory
+// holds is deleted at the end. Failures are std::runtime_error.
 class StagingDirectory {
  public:
   StagingDirectory(const std::string& parent, const std::string& name);
