@@ -1,0 +1,242 @@
+#include "emulator/execute.h"
+
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#include "base/buffer.h"
+#include "base/parallel.h"
+
+namespace ane::emulator {
+namespace {
+
+constexpr size_t kBlock = 1024;        // Floats in a slot, so that a fused step's slots stay in the first-level cache.
+constexpr size_t kGrain = 16 * kBlock;  // Elements that a thread takes at a time.
+constexpr size_t kShortRun = 16;        // Shorter runs are gathered before they are converted.
+
+static_assert(kBlock % kPadding == 0);
+
+template <class T>
+void Transpose8x8(const T* from, size_t from_stride, T* to, size_t to_stride) {
+  typedef T Row __attribute__((vector_size(8 * sizeof(T))));
+  Row rows[8], next[8];
+  for (size_t i = 0; i < 8; ++i) std::memcpy(&rows[i], from + i * from_stride, sizeof(Row));
+  // Interleaving rows i and i + 4 three times transposes the square.
+#pragma GCC unroll 3
+  for (int round = 0; round < 3; ++round) {
+    for (size_t i = 0; i < 4; ++i) {
+      next[2 * i] = __builtin_shufflevector(rows[i], rows[i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
+      next[2 * i + 1] = __builtin_shufflevector(rows[i], rows[i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
+    }
+    for (size_t i = 0; i < 8; ++i) rows[i] = next[i];
+  }
+  for (size_t i = 0; i < 8; ++i) std::memcpy(to + i * to_stride, &rows[i], sizeof(Row));
+}
+
+// to[j, i] = from[i, j]
+template <class T>
+void Transpose(const T* from, size_t from_stride, T* to, size_t to_stride, size_t rows, size_t columns) {
+  const size_t whole_rows = rows / 8 * 8, whole_columns = columns / 8 * 8;
+  for (size_t j = 0; j < whole_columns; j += 8) {
+    for (size_t i = 0; i < whole_rows; i += 8) {
+      Transpose8x8(from + i * from_stride + j, from_stride, to + j * to_stride + i, to_stride);
+    }
+  }
+  for (size_t j = 0; j < columns; ++j) {
+    for (size_t i = j < whole_columns ? whole_rows : 0; i < rows; ++i) to[j * to_stride + i] = from[i * from_stride + j];
+  }
+}
+
+// The matrices of a view's last two axes, one for each index of the others.
+class Matrices {
+ public:
+  explicit Matrices(const View& view) : rows(view.axes.end()[-2]), columns(view.axes.back()), batch(view) {
+    batch.axes.resize(view.axes.size() - 2);
+  }
+
+  template <class T>
+  Matrix At(const T* buffer, size_t index) const {
+    const T* const data = buffer + batch.PositionOf(index);
+    // The stride of an axis of length one is arbitrary, but a BLAS checks it.
+    if (columns.stride == 1 || columns.size == 1) return {data, rows.size == 1 ? columns.size : rows.stride};
+    return {data, columns.stride, true};
+  }
+
+  Axis rows, columns;
+  View batch;
+};
+
+template <class T>
+class Executor {
+ public:
+  Executor(const Schedule& schedule, const Memory<T>& memory, const Blas& blas, const Chip* chip)
+      : kernels_(Kernels<T>::Get()), blas_(blas), chip_(chip) {
+    for (const Storage& storage : schedule.buffers) {
+      // A schedule writes only to outputs and the arena.
+      buffers_.push_back(const_cast<T*>(storage.kind == Storage::Kind::kInput    ? memory.inputs[storage.place]
+                                        : storage.kind == Storage::Kind::kOutput ? memory.outputs[storage.place]
+                                        : storage.kind == Storage::Kind::kArena  ? memory.arena + storage.place
+                                                                                 : memory.constants + storage.place));
+    }
+  }
+
+  void operator()(const MapStep& step) const {
+    std::vector<const MapStep::Extreme*> extremes;
+    for (const MapStep::Node& node : step.nodes) {
+      for (const MapStep::Extreme& extreme : node.extremes) extremes.push_back(&extreme);
+    }
+    const size_t blocks = CeilDiv(step.count, kBlock);
+    std::vector<float> partials(extremes.size() * blocks);
+    ParallelFor(step.count, kGrain, [&](size_t begin, size_t end) {
+      thread_local Buffer scratch;
+      float* const slots = scratch.Reserve<float>(step.slots * kBlock);
+      for (size_t at = begin; at < end; at += kBlock) {
+        RunBlock(step, at, std::min(kBlock, end - at), at == begin, slots, partials, blocks);
+      }
+    });
+    for (size_t i = 0; i < extremes.size(); ++i) {
+      const float value = kernels_.reduce(extremes[i]->reduction, &partials[i * blocks], blocks);
+      Store(&value, extremes[i]->to, 0, 1);
+    }
+  }
+
+  void operator()(const TransposeStep& step) const {
+    constexpr size_t kTile = 4096;
+    View from = step.from, to = step.to;
+    const Axis rows = from.axes.back(), columns = to.axes[step.axis];
+    for (View* others : {&from, &to}) others->axes.back().size = others->axes[step.axis].size = 1;
+    const size_t height = std::max<size_t>(64, kTile / columns.size / 8 * 8);
+    const size_t width = std::max<size_t>(64, kTile / rows.size / 8 * 8);
+    const size_t down = CeilDiv(rows.size, height), across = CeilDiv(columns.size, width);
+    const size_t tile_size = std::min(height, rows.size) * std::min(width, columns.size);
+    ParallelFor(from.count() * down * across, kGrain / tile_size, [&](size_t begin, size_t end) {
+      for (size_t tile = begin; tile < end; ++tile) {
+        const size_t matrix = tile / (down * across), i = tile / across % down * height, j = tile % across * width;
+        Transpose(buffers_[from.buffer] + from.PositionOf(matrix) + i * rows.stride + j, rows.stride,
+                  buffers_[to.buffer] + to.PositionOf(matrix) + j * columns.stride + i, columns.stride,
+                  std::min(height, rows.size - i), std::min(width, columns.size - j));
+      }
+    });
+  }
+
+  void operator()(const RowStep& step) const {
+    const size_t length = step.length, rows_at_once = CeilDiv(2 * kBlock, length);
+    ParallelFor(step.from.count() / length, kGrain / length, [&](size_t begin, size_t end) {
+      Buffer scratch;
+      float* const values = scratch.Reserve<float>(rows_at_once * length);
+      for (size_t first = begin; first < end; first += rows_at_once) {
+        const size_t rows = std::min(rows_at_once, end - first);
+        Load(step.from, first * length, rows * length, values);
+        if (step.reduction) {
+          for (size_t i = 0; i < rows; ++i) values[i] = kernels_.reduce(*step.reduction, values + i * length, length);
+          Store(values, step.to, first, rows);
+        } else {
+          for (size_t i = 0; i < rows; ++i) kernels_.softmax(values + i * length, length);
+          Store(values, step.to, first * length, rows * length);
+        }
+      }
+    });
+  }
+
+  void operator()(const MatmulStep& step) const {
+    const Matrices a(step.a), b(step.b), c(step.c);
+    const bool flush = chip_ && chip_->flushes_subnormals;
+    const float floor = flush ? kHalfMinNormal : 0;
+    const float ceiling = chip_ ? chip_->sum_limit : std::numeric_limits<float>::infinity();
+    std::vector<Product> products;
+    for (size_t i = 0; i < c.batch.count(); ++i) {
+      Product product{c.rows.size, c.columns.size, a.columns.size, a.At(buffers_[step.a.buffer], i),
+                      b.At(buffers_[step.b.buffer], i)};
+      if constexpr (std::is_same_v<T, Half>) {
+        product.a.widen = product.b.widen = flush ? kernels_.load_flushed : kernels_.load;
+      }
+      products.push_back(product);
+    }
+    // The BLAS shows only whole sums, so a partial sum that passes the ceiling and comes back goes unnoticed (C13).
+    blas_.Gemm(products, [&](const ProductTile& tile) {
+      T* const to = buffers_[step.c.buffer] + c.batch.PositionOf(tile.product) + tile.column;
+      for (size_t i = 0; i < tile.rows; ++i) {
+        kernels_.store_sums(tile.values + i * tile.columns, to + (tile.row + i) * c.rows.stride, tile.columns, floor,
+                            ceiling);
+      }
+    });
+  }
+
+ private:
+  // Takes the elements from `begin` through every node. `partials` is [extremes, blocks].
+  void RunBlock(const MapStep& step, size_t begin, size_t count, bool fill_uniform, float* slots,
+                std::span<float> partials, size_t blocks) const {
+    const auto slot = [&](int node) { return slots + step.nodes[node].slot * kBlock; };
+    size_t partial = begin / kBlock;
+    for (const MapStep::Node& node : step.nodes) {
+      float* const values = slots + node.slot * kBlock;
+      if (!node.source) {
+        kernels_.apply(node.function, slot(node.operands[0]), slot(node.operands[1]), slot(node.operands[2]),
+                       node.parameter, values, count);
+      } else if (fill_uniform || !node.uniform()) {
+        Load(*node.source, begin, count, values);
+      }
+      for (const View& to : node.stores) Store(values, to, begin, count);
+      for (const MapStep::Extreme& extreme : node.extremes) {
+        partials[partial] = kernels_.reduce(extreme.reduction, values, count);
+        partial += blocks;
+      }
+    }
+  }
+
+  void Load(const View& view, size_t begin, size_t count, float* to) const {
+    const T* const buffer = buffers_[view.buffer];
+    const size_t run = view.axes.back().size, stride = view.axes.back().stride;
+    if (stride == 1 && run >= kShortRun) {
+      return ForEachRun(view, begin, count,
+                        [&](size_t at, size_t done, size_t size) { kernels_.load(buffer + at, to + done, size); });
+    }
+    alignas(64) T gathered[kBlock];
+    for (size_t first = 0; first < count; first += kBlock) {
+      const size_t part = std::min(kBlock, count - first);
+      ForEachRun(view, begin + first, part, [&](size_t at, size_t done, size_t size) {
+        if (stride == 0) {
+          std::fill_n(gathered + done, size, T{buffer[at]});
+        } else {
+          for (size_t i = 0; i < size; ++i) gathered[done + i] = buffer[at + i * stride];
+        }
+      });
+      kernels_.load(gathered, to + first, part);
+    }
+  }
+
+  void Store(const float* from, const View& view, size_t begin, size_t count) const {
+    T* const buffer = buffers_[view.buffer];
+    const size_t run = view.axes.back().size, stride = view.axes.back().stride;
+    if (stride == 1 && run >= kShortRun) {
+      return ForEachRun(view, begin, count,
+                        [&](size_t at, size_t done, size_t size) { kernels_.store(from + done, buffer + at, size); });
+    }
+    alignas(64) T converted[kBlock];
+    for (size_t first = 0; first < count; first += kBlock) {
+      const size_t part = std::min(kBlock, count - first);
+      kernels_.store(from + first, converted, part);
+      ForEachRun(view, begin + first, part, [&](size_t at, size_t done, size_t size) {
+        for (size_t i = 0; i < size; ++i) buffer[at + i * stride] = converted[done + i];
+      });
+    }
+  }
+
+  const Kernels<T>& kernels_;
+  const Blas& blas_;
+  const Chip* const chip_;
+  std::vector<T*> buffers_;
+};
+
+}  // namespace
+
+template <class T>
+void Execute(const Schedule& schedule, const Memory<T>& memory, const Blas& blas, const Chip* chip) {
+  const Executor<T> executor(schedule, memory, blas, chip);
+  for (const Step& step : schedule.steps) std::visit(executor, step);
+}
+
+template void Execute(const Schedule&, const Memory<Half>&, const Blas&, const Chip*);
+template void Execute(const Schedule&, const Memory<float>&, const Blas&, const Chip*);
+
+}  // namespace ane::emulator

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <span>
+
+#include "base/blas.h"
+#include "device/chips.h"
+#include "emulator/schedule.h"
+
+namespace ane::emulator {
+
+template <class T>
+struct Memory {
+  std::span<const T* const> inputs;
+  std::span<T* const> outputs;
+  const T* constants;
+  T* arena;
+};
+
+// Runs a schedule in the arithmetic of T, which is Half or float (see kernels.h). `chip` is the one that the
+// schedule was made for.
+template <class T>
+void Execute(const Schedule& schedule, const Memory<T>& memory, const Blas& blas, const Chip* chip);
+
+}  // namespace ane::emulator

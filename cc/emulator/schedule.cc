@@ -1,0 +1,409 @@
+#include "emulator/schedule.h"
+
+#include <cmath>
+#include <map>
+#include <numeric>
+
+#include "device/device.h"
+#include "emulator/constants.h"
+#include "mil/parser.h"
+#include "mil/types.h"
+
+namespace ane::emulator {
+namespace {
+
+using mil::Shape;
+using mil::ValueId;
+
+constexpr size_t kMaxFusedNodes = 128;  // Bounds a step's scratch memory.
+
+constexpr std::pair<std::string_view, Function> kFunctions[] = {
+    {"abs", Function::kAbs},
+    {"add", Function::kAdd},
+    {"dequantize", Function::kScale},
+    {"equal", Function::kEqual},
+    {"exp", Function::kExp},
+    {"greater", Function::kGreater},
+    {"greater_equal", Function::kGreaterEqual},
+    {"inverse", Function::kInverse},
+    {"less", Function::kLess},
+    {"less_equal", Function::kLessEqual},
+    {"log", Function::kLog},
+    {"maximum", Function::kMaximum},
+    {"minimum", Function::kMinimum},
+    {"mul", Function::kMul},
+    {"not_equal", Function::kNotEqual},
+    {"pow", Function::kPow},
+    {"quantize", Function::kQuantize},
+    {"real_div", Function::kDiv},
+    {"rsqrt", Function::kRsqrt},
+    {"select", Function::kSelect},
+    {"sigmoid", Function::kSigmoid},
+    {"silu", Function::kSilu},
+    {"sqrt", Function::kSqrt},
+    {"sub", Function::kSub},
+    {"tanh", Function::kTanh},
+};
+
+constexpr std::pair<std::string_view, Reduction> kReductions[] = {
+    {"reduce_max", Reduction::kMax},
+    {"reduce_mean", Reduction::kMean},
+    {"reduce_min", Reduction::kMin},
+    {"reduce_sum", Reduction::kSum},
+};
+
+template <class Value, size_t kSize>
+std::optional<Value> Find(const std::pair<std::string_view, Value> (&table)[kSize], std::string_view kind) {
+  for (const auto& [name, value] : table) {
+    if (name == kind) return value;
+  }
+  return std::nullopt;
+}
+
+// The order that moves `last` behind the other axes.
+std::vector<size_t> MoveToEnd(size_t rank, const std::vector<size_t>& last) {
+  std::vector<size_t> order(rank);
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_partition(order.begin(), order.end(),
+                        [&](size_t axis) { return std::count(last.begin(), last.end(), axis) == 0; });
+  return order;
+}
+
+// Walks the program once. An elementwise result lives in a node of a MapStep, and reaches memory only when
+// something outside that step asks for it.
+class Scheduler {
+ public:
+  Scheduler(const mil::Program& program, std::string_view weights, const Chip* chip)
+      : program_(program), weights_(weights), chip_(chip), values_(program.operations.size()) {}
+
+  Schedule Run() {
+    const mil::Signature& signature = schedule_.signature = SignatureOf(program_);
+    for (size_t i = 0; i < signature.inputs.size(); ++i) {
+      values_[signature.inputs[i].value].view = PortView(Storage::Kind::kInput, i, signature.inputs[i]);
+    }
+    for (size_t i = 0; i < signature.outputs.size(); ++i) {
+      values_[signature.outputs[i].value].output = PortView(Storage::Kind::kOutput, i, signature.outputs[i]);
+    }
+    const std::vector<bool> live = LiveValues(program_);
+    for (ValueId id = 0; id < static_cast<ValueId>(live.size()); ++id) {
+      if (!live[id]) continue;
+      try {
+        Lower(id);
+        if (values_[id].output && values_[id].output != values_[id].view) Write(id, *values_[id].output);
+      } catch (const mil::Error& error) {
+        throw mil::Error("line " + std::to_string(program_.operations[id].line) + ": " + error.what());
+      }
+    }
+    AssignMemory(schedule_);
+    return std::move(schedule_);
+  }
+
+ private:
+  struct NodeId {
+    int step, index;
+  };
+  struct Value {
+    std::optional<View> view;
+    std::optional<NodeId> node;  // A node that computes it, or failing that one that reads it.
+    std::optional<View> output;
+  };
+
+  void Lower(ValueId id) {
+    const std::string& kind = program_.operations[id].kind;
+    const mil::ArgumentReader in(program_, program_.operations[id]);
+    if (const auto function = Find(kFunctions, kind)) return LowerElementwise(id, *function, in);
+    if (const auto reduction = Find(kReductions, kind)) return LowerReduction(id, *reduction, in);
+    if (kind == "reshape" || kind == "cast") return LowerReshape(id, in.Value("x"));
+    if (kind == "slice_by_size") return LowerSlice(id, in);
+    if (kind == "tile") return LowerTile(id, in);
+    if (kind == "concat") return LowerConcat(id, in);
+    if (kind == "softmax") return LowerSoftmax(id, in);
+    if (kind == "matmul") return LowerMatmul(id, in);
+    if (kind == "conv") return LowerConv(id, in);
+    if (kind == "transpose") values_[id].view = ViewOf(in.Value("x")).Permuted(in.Axes("perm", ShapeOf(id).size()));
+    // Inputs already have views, and constants get theirs when they are used as tensors.
+  }
+
+  void LowerElementwise(ValueId id, Function function, const mil::ArgumentReader& in) {
+    std::vector<ValueId> operands;
+    for (std::string_view name : {"x", "y", "cond", "a", "b", "input"}) {
+      if (in.Has(name)) operands.push_back(in.Value(name));
+    }
+    const double parameter = in.Has("epsilon") ? in.Float("epsilon") : in.Has("scale") ? in.Float("scale") : 0;
+    values_[id].node = Fuse(function, operands, parameter, ShapeOf(id));
+  }
+
+  // Every tensor is stored alike, so a cast is a reshape that changes nothing.
+  void LowerReshape(ValueId id, ValueId x) {
+    if (values_[x].view || !values_[x].node) values_[id].view = Reshaped(ViewOf(x), ShapeOf(id));
+    values_[id].node = values_[x].node;
+  }
+
+  void LowerSlice(ValueId id, const mil::ArgumentReader& in) {
+    const std::vector<int64_t> begin = in.Ints("begin");
+    View view = ViewOf(in.Value("x"));
+    for (size_t axis = 0; axis < begin.size(); ++axis) {
+      view.offset += begin[axis] * view.axes[axis].stride;
+      view.axes[axis].size = ShapeOf(id)[axis];
+    }
+    values_[id].view = view;
+    if (chip_ && std::isfinite(chip_->slice_limit) && begin.back() != 0) {  // C12.
+      values_[id].node = Fuse(Function::kSaturate, {id}, chip_->slice_limit, ShapeOf(id));
+      values_[id].view.reset();
+    }
+  }
+
+  void LowerTile(ValueId id, const mil::ArgumentReader& in) {
+    View view = Streamable(ViewOf(in.Value("x")));
+    const std::vector<int64_t> reps = in.Ints("reps");
+    for (size_t axis = 0; axis < reps.size(); ++axis) {
+      view.axes.insert(view.axes.begin() + 2 * axis, {static_cast<size_t>(reps[axis]), 0});
+    }
+    values_[id].node = Read(view);
+  }
+
+  void LowerConcat(ValueId id, const mil::ArgumentReader& in) {
+    const size_t axis = in.Axis("axis", ShapeOf(id).size());
+    View part = Allocate(id);
+    for (ValueId value : in.Values("values")) {
+      part.axes[axis].size = ShapeOf(value)[axis];
+      Write(value, part);
+      part.offset += part.axes[axis].size * part.axes[axis].stride;
+    }
+  }
+
+  void LowerReduction(ValueId id, Reduction reduction, const mil::ArgumentReader& in) {
+    const ValueId x = in.Value("x");
+    const View to = Allocate(id).Collapsed();
+    if (to.count() == 1 && (reduction == Reduction::kMax || reduction == Reduction::kMin)) {
+      const NodeId node = NodeOf(x);
+      Node(node).extremes.push_back({reduction, to});
+      return MarkWritten(to, node.step);
+    }
+    const size_t rank = ShapeOf(x).size();
+    const View from = Streamable(ViewOf(x).Permuted(MoveToEnd(rank, in.Axes("axes", rank)))).Collapsed();
+    MarkWritten(to, Append(RowStep{from, to, from.count() / to.count(), reduction}));
+  }
+
+  void LowerSoftmax(ValueId id, const mil::ArgumentReader& in) {
+    const size_t rank = ShapeOf(id).size(), axis = in.Axis("axis", rank);
+    const std::vector<size_t> order = MoveToEnd(rank, {axis});
+    const View from = Streamable(ViewOf(in.Value("x")).Permuted(order)).Collapsed();
+    const View to = Allocate(id).Permuted(order).Collapsed();
+    MarkWritten(to, Append(RowStep{from, to, static_cast<size_t>(ShapeOf(id)[axis]), std::nullopt}));
+  }
+
+  void LowerMatmul(ValueId id, const mil::ArgumentReader& in) {
+    const View a = ViewOf(in.Value("x")), b = ViewOf(in.Value("y"));
+    Multiply(a, in.Flag("transpose_x"), b, in.Flag("transpose_y"), Allocate(id));
+  }
+
+  void LowerConv(ValueId id, const mil::ArgumentReader& in) {
+    const Shape &x = ShapeOf(in.Value("x")), &y = ShapeOf(id);
+    const View weight = Reshaped(ViewOf(in.Value("weight")), {y[1], x[1]});
+    const View image = Reshaped(ViewOf(in.Value("x")), {x[0], x[1], x[2] * x[3]});
+    const Shape product = {y[0], y[1], y[2] * y[3]};
+    if (!Allocate(id).Reshaped(product)) values_[id].view = Dense(y);
+    Multiply(weight, false, image, false, *values_[id].view->Reshaped(product));
+  }
+
+  void Multiply(const View& a, bool transpose_a, const View& b, bool transpose_b, const View& c) {
+    MatmulStep step{MatrixOperand(a, transpose_a, c), MatrixOperand(b, transpose_b, c), c};
+    // Batch axes that share `b` and continue the rows of `a` and `c` make one taller product.
+    for (size_t axis = c.axes.size() - 2; axis-- > 0;) {
+      Axis &a_rows = step.a.axes.end()[-2], &c_rows = step.c.axes.end()[-2];
+      if (step.b.axes[axis].stride != 0 || step.a.axes.back().stride != 1 ||
+          step.a.axes[axis].stride != a_rows.size * a_rows.stride ||
+          step.c.axes[axis].stride != c_rows.size * c_rows.stride) {
+        continue;
+      }
+      a_rows.size = c_rows.size *= c.axes[axis].size;
+      step.a.axes[axis].size = step.b.axes[axis].size = step.c.axes[axis].size = 1;
+    }
+    MarkWritten(c, Append(std::move(step)));
+  }
+
+  View MatrixOperand(View view, bool transpose, const View& result) {
+    const auto contiguous = [](const Axis& axis) { return axis.stride == 1 || axis.size == 1; };
+    if (!contiguous(view.axes.end()[-1]) && !contiguous(view.axes.end()[-2])) view = Copied(view);
+    if (transpose) std::swap(view.axes.end()[-1], view.axes.end()[-2]);
+    const Axis rows = view.axes.end()[-2], columns = view.axes.back();
+    view.axes.resize(view.axes.size() - 2);
+    const Shape shape = SizesOf(result);
+    view = view.BroadcastTo({shape.begin(), shape.end() - 2});
+    view.axes.insert(view.axes.end(), {rows, columns});
+    return view;
+  }
+
+  NodeId Fuse(Function function, const std::vector<ValueId>& operands, float parameter, const Shape& shape) {
+    const size_t count = mil::NumElements(shape);
+    int earliest = 0, preferred = -1;
+    for (ValueId operand : operands) {
+      Value& value = values_[operand];
+      if (value.node && !Node(*value.node).source && Map(value.node->step).count == count) {
+        preferred = std::max(preferred, value.node->step);
+      } else {
+        value.view = Streamable(ViewOf(operand));
+        earliest = std::max(earliest, ready_[value.view->buffer]);
+      }
+    }
+    const int step =
+        preferred >= earliest && HasRoom(preferred, count) ? preferred : OpenMap(std::max(earliest, preferred), count);
+    MapStep::Node node{std::nullopt, function, {}, parameter};
+    for (size_t i = 0; i < operands.size(); ++i) {
+      std::optional<NodeId>& known = values_[operands[i]].node;
+      if (known && known->step == step) {
+        node.operands[i] = known->index;
+      } else {
+        const NodeId read = ReadIn(step, ViewOf(operands[i]).BroadcastTo(shape));
+        if (!known && ViewOf(operands[i]).count() == count) known = read;
+        node.operands[i] = read.index;
+      }
+    }
+    std::fill(node.operands.begin() + operands.size(), node.operands.end(), node.operands[0]);
+    Map(step).nodes.push_back(std::move(node));
+    return {step, static_cast<int>(Map(step).nodes.size()) - 1};
+  }
+
+  bool HasRoom(int step, size_t count) const {
+    const auto* map = std::get_if<MapStep>(&schedule_.steps[step]);
+    return map && map->count == count && map->nodes.size() < kMaxFusedNodes;
+  }
+
+  // The last step if it can take a node that must not run before step `earliest`, or else a new one.
+  int OpenMap(int earliest, size_t count) {
+    const int last = static_cast<int>(schedule_.steps.size()) - 1;
+    return last >= earliest && HasRoom(last, count) ? last : Append(MapStep{count});
+  }
+
+  NodeId ReadIn(int step, const View& view) {
+    std::vector<MapStep::Node>& nodes = Map(step).nodes;
+    const View source = view.Collapsed();
+    const size_t index =
+        std::find_if(nodes.begin(), nodes.end(), [&](const auto& node) { return node.source == source; }) -
+        nodes.begin();
+    if (index == nodes.size()) nodes.push_back({source});
+    return {step, static_cast<int>(index)};
+  }
+
+  NodeId Read(const View& view) { return ReadIn(OpenMap(ready_[view.buffer], view.count()), view); }
+
+  NodeId NodeOf(ValueId id) {
+    if (!values_[id].node) values_[id].node = Read(Streamable(ViewOf(id)));
+    return *values_[id].node;
+  }
+
+  void Store(NodeId node, const View& to) {
+    Node(node).stores.push_back(to.Collapsed());
+    MarkWritten(to, node.step);
+  }
+
+  void Write(ValueId id, const View& to) { Store(NodeOf(id), to); }
+
+  View ViewOf(ValueId id) {
+    Value& value = values_[id];
+    if (value.view) return *value.view;
+    if (!value.node) return *(value.view = Constant(program_.operations[id]));
+    for (const View& stored : Node(*value.node).stores) {
+      // A part of a concatenation is not ready until the whole is.
+      if (ready_[stored.buffer] != value.node->step + 1 || stored.count() != schedule_.buffers[stored.buffer].count) {
+        continue;
+      }
+      if ((value.view = stored.Reshaped(ShapeOf(id)))) return *value.view;
+    }
+    value.view = Dense(ShapeOf(id));
+    Write(id, *value.view);
+    return *value.view;
+  }
+
+  // The same elements, moved if reading them in order would jump about in memory.
+  View Streamable(const View& view) {
+    const View from = view.Collapsed();
+    const auto unit = std::find_if(from.axes.begin(), from.axes.end(), [](Axis axis) { return axis.stride == 1; });
+    if (unit == from.axes.end() || unit + 1 == from.axes.end()) return view;
+    const View to = Dense(SizesOf(view));
+    const size_t axis = unit - from.axes.begin();
+    MarkWritten(to, Append(TransposeStep{from, *to.Reshaped(SizesOf(from)), axis}));
+    return to;
+  }
+
+  // A dense copy.
+  View Copied(const View& view) {
+    const View streamable = Streamable(view);
+    if (streamable != view) return streamable;
+    const View to = Dense(SizesOf(view));
+    Store(Read(view), to);
+    return to;
+  }
+
+  View Reshaped(const View& view, const Shape& shape) {
+    const std::optional<View> in_place = view.Reshaped(shape);
+    return in_place ? *in_place : *Copied(view).Reshaped(shape);
+  }
+
+  // Where a step is to write the value `id`: straight into its output, if it has one.
+  View Allocate(ValueId id) { return *(values_[id].view = values_[id].output ? *values_[id].output : Dense(ShapeOf(id))); }
+
+  View Dense(const Shape& shape) { return NewBuffer(Storage::Kind::kArena, 0, shape, shape.empty() ? 1 : shape.back()); }
+
+  View Constant(const mil::Operation& operation) {
+    CheckStorable(operation.name, operation.type);
+    const std::vector<Half> values = ConstantValues(operation, weights_);
+    const size_t place = schedule_.constants.size();
+    schedule_.constants.insert(schedule_.constants.end(), values.begin(), values.end());
+    return NewBuffer(Storage::Kind::kConstant, place, operation.type.shape, operation.type.columns());
+  }
+
+  View PortView(Storage::Kind kind, size_t index, const mil::Port& port) {
+    CheckStorable(port.name, port.type);
+    const size_t columns = port.type.columns();
+    return NewBuffer(kind, index, port.type.shape, chip_ ? RowStrideBytes(columns) / sizeof(Half) : columns);
+  }
+
+  View NewBuffer(Storage::Kind kind, size_t place, const Shape& shape, size_t row_stride) {
+    schedule_.buffers.push_back({kind, place, static_cast<size_t>(mil::NumElements(shape))});
+    ready_.push_back(0);
+    return View::Rows(schedule_.buffers.size() - 1, shape, row_stride);
+  }
+
+  static void CheckStorable(const std::string& name, const mil::Type& type) {
+    using mil::DType;
+    for (DType dtype : {DType::kFp16, DType::kFp32, DType::kInt8, DType::kBool}) {
+      if (type.dtype == dtype) return;
+    }
+    throw mil::Error("`" + name + "` is " + ToString(type) + ", but a tensor must be fp16, fp32, int8 or bool");
+  }
+
+  static Shape SizesOf(const View& view) {
+    Shape shape;
+    for (const Axis& axis : view.axes) shape.push_back(axis.size);
+    return shape;
+  }
+
+  int Append(Step step) {
+    schedule_.steps.push_back(std::move(step));
+    return schedule_.steps.size() - 1;
+  }
+
+  void MarkWritten(const View& view, int step) { ready_[view.buffer] = std::max(ready_[view.buffer], step + 1); }
+  const Shape& ShapeOf(ValueId id) const { return program_.operations[id].type.shape; }
+  MapStep& Map(int step) { return std::get<MapStep>(schedule_.steps[step]); }
+  MapStep::Node& Node(NodeId id) { return Map(id.step).nodes[id.index]; }
+
+  const mil::Program& program_;
+  const std::string_view weights_;
+  const Chip* const chip_;
+  std::vector<Value> values_;
+  std::vector<int> ready_;  // For each buffer, the first step that may read it.
+  Schedule schedule_;
+};
+
+}  // namespace
+
+Schedule MakeSchedule(std::string_view text, std::string_view weights, const Chip* chip) {
+  const mil::Program program = mil::Parse(text);
+  Verify(program);
+  return Scheduler(program, weights, chip).Run();
+}
+
+}  // namespace ane::emulator
