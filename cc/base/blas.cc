@@ -104,11 +104,13 @@ std::vector<ProductTile> Tiles(std::span<const Product> batch, size_t side, size
     const size_t shares = std::clamp<size_t>(std::ceil(work(p) / share - 1e-6), 1, threads);
     size_t down = CeilDiv(p.m, side), across = CeilDiv(p.n, side);
     // Many tiles balance by themselves; a few must divide evenly.
-    while (down * across % shares != 0 && down * across < 4 * shares) ++(p.m / down > p.n / across ? down : across);
+    while (down * across % shares != 0 && down * across < 4 * shares)
+      ++(p.m / down > p.n / across ? down : across);
     const size_t rows = RoundUp(CeilDiv(p.m, down), 16), columns = RoundUp(CeilDiv(p.n, across), 16);
     for (size_t column = 0; column < p.n; column += columns) {
       for (size_t row = 0; row < p.m; row += rows) {
-        tiles.push_back({index, row, column, std::min(rows, p.m - row), std::min(columns, p.n - column), nullptr});
+        tiles.push_back(
+            {index, row, column, std::min(rows, p.m - row), std::min(columns, p.n - column), nullptr});
       }
     }
   }
@@ -141,15 +143,16 @@ void Blas::Multiply(const Product& p) const {
     const size_t k = std::min(depth, p.k - begin);
     const Matrix a = Widened(From(p.a, 0, begin), p.m, k, a_scratch, threads_itself_);
     const Matrix b = Widened(From(p.b, begin, 0), k, p.n, b_scratch, threads_itself_);
-    sgemm_(kRowMajor, a.transposed ? kTranspose : kNoTranspose, b.transposed ? kTranspose : kNoTranspose, p.m, p.n,
-           k, p.alpha, a.floats, a.stride, b.floats, b.stride, begin > 0 || p.accumulate ? 1.0f : 0.0f, p.c,
-           p.c_stride);
+    sgemm_(kRowMajor, a.transposed ? kTranspose : kNoTranspose, b.transposed ? kTranspose : kNoTranspose, p.m,
+           p.n, k, p.alpha, a.floats, a.stride, b.floats, b.stride, begin > 0 || p.accumulate ? 1.0f : 0.0f,
+           p.c, p.c_stride);
   }
 }
 
 void Blas::Gemm(std::span<const Product> batch) const { Gemm(batch, nullptr); }
 
-void Blas::Gemm(std::span<const Product> batch, const std::function<void(const ProductTile&)>& consume) const {
+void Blas::Gemm(std::span<const Product> batch,
+                const std::function<void(const ProductTile&)>& consume) const {
   const bool serial = threads_itself_ && !std::all_of(batch.begin(), batch.end(), HasFewRows);
   const std::vector<ProductTile> tiles =
       serial ? Tiles(batch, kSelfThreadedTileSide, 1) : Tiles(batch, kTileSide, NumThreads());

@@ -47,8 +47,8 @@ struct ProductTile {
 // Thread-safe. On one machine, equal arguments give equal bits.
 class Blas {
  public:
-  // Opens scipy-openblas32's library, which then runs one tile on each of our threads, or any library that exports
-  // `cblas_sgemm` and threads itself, as Accelerate does. Throws std::runtime_error.
+  // Opens scipy-openblas32's library, which then runs one tile on each of our threads, or any library that
+  // exports `cblas_sgemm` and threads itself, as Accelerate does. Throws std::runtime_error.
   explicit Blas(const std::string& library_path);
 
   // Computes independent products, which may differ in shape.

@@ -1,5 +1,5 @@
-// Compiles ANE_KERNELS once for each instruction set: see simd.h. Kernels avoid lambdas, to which some compilers
-// do not apply the target.
+// Compiles ANE_KERNELS once for each instruction set: see simd.h. Kernels avoid lambdas, to which some
+// compilers do not apply the target.
 
 namespace baseline {
 #include "base/simd.inc"

@@ -32,5 +32,6 @@ Measurement MeasureBlock(const From* from, To* to, size_t count, float scale) {
   }
   int32_t peak = 0;
   for (size_t j = 0; j < kLanes; ++j) peak = peaks[j] > peak ? peaks[j] : peak;
-  return {std::bit_cast<float>(peak), SumOfLanes(sums[0] + sums[1] + sums[2] + sums[3]), peak >= kInfinityBits};
+  return {std::bit_cast<float>(peak), SumOfLanes(sums[0] + sums[1] + sums[2] + sums[3]),
+          peak >= kInfinityBits};
 }

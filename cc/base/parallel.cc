@@ -94,7 +94,8 @@ class Pool {
     try {
       for (int i = 1; i < NumThreads(); ++i) std::thread([this] { Help(); }).detach();
     } catch (const std::system_error&) {
-      // The process may start no more threads. Those that did start hold `this`, and loops finish without the rest.
+      // The process may start no more threads. Those that did start hold `this`, and loops finish without the
+      // rest.
     }
   }
 
@@ -144,7 +145,8 @@ void ParallelFor(size_t count, const std::function<void(size_t)>& body) {
 
 void ParallelFor(size_t count, size_t grain, const std::function<void(size_t, size_t)>& body) {
   grain = std::max<size_t>(grain, 1);
-  ParallelFor((count + grain - 1) / grain, [&](size_t i) { body(i * grain, std::min(count, (i + 1) * grain)); });
+  ParallelFor((count + grain - 1) / grain,
+              [&](size_t i) { body(i * grain, std::min(count, (i + 1) * grain)); });
 }
 
 }  // namespace ane

@@ -1,5 +1,5 @@
-// Vectorized kernels are written once, in an .inc file, against the types of simd.inc. A source file includes this
-// header, and then, inside its own namespace,
+// Vectorized kernels are written once, in an .inc file, against the types of simd.inc. A source file includes
+// this header, and then, inside its own namespace,
 //
 //   #define ANE_KERNELS "path/of/kernels.inc"
 //   #include "base/each_isa.inc"

@@ -21,7 +21,9 @@ ANE_INLINE Ints Bits(Floats x) { return (Ints)x; }
 ANE_INLINE Floats FromBits(Ints x) { return (Floats)x; }
 ANE_INLINE Floats Abs(Floats x) { return FromBits(Bits(x) & kMagnitudeBits); }
 ANE_INLINE Floats SignBit(Floats x) { return FromBits(Bits(x) & ~kMagnitudeBits); }
-ANE_INLINE Floats WithSignOf(Floats magnitude, Floats x) { return FromBits(Bits(magnitude) | Bits(SignBit(x))); }
+ANE_INLINE Floats WithSignOf(Floats magnitude, Floats x) {
+  return FromBits(Bits(magnitude) | Bits(SignBit(x)));
+}
 ANE_INLINE Ints Max(Ints a, Ints b) { return a > b ? a : b; }
 
 // Max and Min give `b` if either argument is NaN.
@@ -43,8 +45,12 @@ ANE_INLINE Floats Min(Floats a, Floats b) { return a < b ? a : b; }
 #if defined(__aarch64__)
 
 ANE_INLINE Floats Sqrt(Floats x) { return (Floats)vsqrtq_f32((float32x4_t)x); }
-ANE_INLINE Floats Load(const Half* from) { return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
-ANE_INLINE void Store(Floats x, Half* to) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)x))); }
+ANE_INLINE Floats Load(const Half* from) {
+  return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
+ANE_INLINE void Store(Floats x, Half* to) {
+  vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)x)));
+}
 
 #else
 

@@ -9,10 +9,12 @@ namespace {
 
 constexpr float kUnlimited = std::numeric_limits<float>::infinity();
 
-// All of this is other people's measurement. A hazard seen on one chip is assumed of the others until someone has
-// measured its absence:
-// - C3: 16384 on M1 to M3 (several reports). ANEForge's 65536 from M4 is one project's claim, so it is not used.
-// - C11: about 128 loaded programs (ane-guide), and about 119 compiles (maderix/ANE, Orion); the lower is used.
+// All of this is other people's measurement. A hazard seen on one chip is assumed of the others until someone
+// has measured its absence:
+// - C3: 16384 on M1 to M3 (several reports). ANEForge's 65536 from M4 is one project's claim, so it is not
+// used.
+// - C11: about 128 loaded programs (ane-guide), and about 119 compiles (maderix/ANE, Orion); the lower is
+// used.
 // - C12: seen on M1 and M2, absent on M5, only predicted absent on M3 and M4 (ane-guide).
 // - C13: seen on M1, unknown elsewhere (ane-guide).
 // - C14: reported on M1 (maderix/ANE); a contraction of 12 passes on M3 (0xCopy/ANE).

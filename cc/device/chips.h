@@ -13,7 +13,8 @@ struct Chip {
   int64_t max_channels;          // C4: the longest C.
   int64_t contraction_multiple;  // C14.
   int max_loaded_programs;       // C11: loading one more fails.
-  float slice_limit;  // C12: larger values turn infinite in a slice that starts inside the last axis. May be inf.
+  float slice_limit;  // C12: larger values turn infinite in a slice that starts inside the last axis. May be
+                      // inf.
   float sum_limit;    // C13: `matmul` and `conv` sums that reach it turn infinite.
   bool flushes_subnormals;  // In the operands and results of `matmul` and `conv`.
 };

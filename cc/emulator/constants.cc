@@ -16,9 +16,11 @@ std::vector<T> Unpack(std::string_view bytes) {
 }
 
 std::vector<float> ValuesOf(const mil::Literal& literal, std::string_view weights) {
-  if (const auto* numbers = std::get_if<std::vector<double>>(&literal.data)) return {numbers->begin(), numbers->end()};
+  if (const auto* numbers = std::get_if<std::vector<double>>(&literal.data))
+    return {numbers->begin(), numbers->end()};
   const auto& blob = std::get<mil::BlobRef>(literal.data);
-  if (blob.path != mil::kBlobPath) throw mil::Error("blobs must lie in " + std::string(mil::kBlobPath) + " (C16)");
+  if (blob.path != mil::kBlobPath)
+    throw mil::Error("blobs must lie in " + std::string(mil::kBlobPath) + " (C16)");
   const std::string_view bytes = mil::ReadBlob(weights, blob.offset, literal.type);
   if (literal.type.dtype == mil::DType::kFp32) return Unpack<float>(bytes);
   if (literal.type.dtype == mil::DType::kInt8) {
@@ -47,8 +49,9 @@ std::vector<float> Dequantized(const mil::Attributes& attributes, std::string_vi
 }  // namespace
 
 std::vector<Half> ConstantValues(const mil::Operation& operation, std::string_view weights) {
-  const std::vector<float> values = operation.kind == "const" ? ValuesOf(operation.attributes.at("val"), weights)
-                                                              : Dequantized(operation.attributes, weights);
+  const std::vector<float> values = operation.kind == "const"
+                                        ? ValuesOf(operation.attributes.at("val"), weights)
+                                        : Dequantized(operation.attributes, weights);
   std::vector<Half> halves(values.size());
   Kernels<Half>::Get().store(values.data(), halves.data(), values.size());
   return halves;

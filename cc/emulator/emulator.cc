@@ -27,15 +27,17 @@ Schedule Compile(const ProgramSource& source, const Chip* chip) {
 
 void CheckCounts(const std::string& name, const mil::Signature& signature, size_t inputs, size_t outputs) {
   if (inputs == signature.inputs.size() && outputs == signature.outputs.size()) return;
-  throw DeviceError(Step::kEvaluate, name + " has " + std::to_string(signature.inputs.size()) + " inputs and " +
-                                         std::to_string(signature.outputs.size()) + " outputs, but was given " +
-                                         std::to_string(inputs) + " and " + std::to_string(outputs));
+  throw DeviceError(Step::kEvaluate, name + " has " + std::to_string(signature.inputs.size()) +
+                                         " inputs and " + std::to_string(signature.outputs.size()) +
+                                         " outputs, but was given " + std::to_string(inputs) + " and " +
+                                         std::to_string(outputs));
 }
 
 class HostSurface : public Surface {
  public:
   explicit HostSurface(size_t size_bytes)
-      : size_bytes_(RoundUp(std::max<size_t>(size_bytes, 1), 64)), data_(buffer_.Reserve<char>(size_bytes_)) {}
+      : size_bytes_(RoundUp(std::max<size_t>(size_bytes, 1), 64)),
+        data_(buffer_.Reserve<char>(size_bytes_)) {}
 
   size_t size_bytes() const override { return size_bytes_; }
   void* Lock(Access) override { return data_; }
@@ -106,7 +108,8 @@ class Emulator : public Device {
       if (size_bytes > PTRDIFF_MAX) throw std::bad_alloc();
       return std::make_unique<HostSurface>(size_bytes);
     } catch (const std::bad_alloc&) {
-      throw DeviceError(Step::kAllocate, "no memory for a surface of " + std::to_string(size_bytes) + " bytes");
+      throw DeviceError(Step::kAllocate,
+                        "no memory for a surface of " + std::to_string(size_bytes) + " bytes");
     }
   }
 
@@ -121,7 +124,8 @@ class Emulator : public Device {
         : device_(device), name_(source.name), schedule_(Compile(source, &device.chip_)) {
       if (++device_.loaded_ > device_.chip_.max_loaded_programs) {
         --device_.loaded_;
-        throw DeviceError(Step::kLoad, "cannot load " + name_ + ": " + std::to_string(device_.chip_.max_loaded_programs) +
+        throw DeviceError(Step::kLoad, "cannot load " + name_ + ": " +
+                                           std::to_string(device_.chip_.max_loaded_programs) +
                                            " programs are loaded already (C11); unload one first");
       }
     }
@@ -132,8 +136,11 @@ class Emulator : public Device {
       const mil::Signature& signature = schedule_.signature;
       CheckCounts(name_, signature, inputs.size(), outputs.size());
       for (size_t i = 0; i < outputs.size(); ++i) {
-        if (std::count(inputs.begin(), inputs.end(), outputs[i]) + std::count(outputs.begin(), outputs.end(), outputs[i]) > 1) {
-          throw DeviceError(Step::kEvaluate, name_ + ": the surface of `" + signature.outputs[i].name + "` is bound twice");
+        if (std::count(inputs.begin(), inputs.end(), outputs[i]) +
+                std::count(outputs.begin(), outputs.end(), outputs[i]) >
+            1) {
+          throw DeviceError(Step::kEvaluate,
+                            name_ + ": the surface of `" + signature.outputs[i].name + "` is bound twice");
         }
       }
       std::deque<Binding> sources, results;
@@ -141,7 +148,8 @@ class Emulator : public Device {
       const std::vector<Half*> to = Bind(signature.outputs, outputs, Surface::Access::kWrite, results);
       {
         std::lock_guard lock(device_.running_);
-        emulator::Execute<Half>(schedule_, {from, to, schedule_.constants.data(), Arena()}, *device_.blas_, &device_.chip_);
+        emulator::Execute<Half>(schedule_, {from, to, schedule_.constants.data(), Arena()}, *device_.blas_,
+                                &device_.chip_);
       }
       for (Binding& result : results) result.WriteBack();
     }
@@ -155,8 +163,9 @@ class Emulator : public Device {
         const size_t needed = type.rows() * RowStrideBytes(type.columns(), SizeBytes(type.dtype));
         const size_t given = surfaces[i] ? surfaces[i]->size_bytes() : 0;
         if (given < needed) {
-          throw DeviceError(Step::kEvaluate, name_ + ": `" + ports[i].name + "`, a " + ToString(type) + ", needs a surface of " +
-                                                 std::to_string(needed) + " bytes (C5), not " + std::to_string(given));
+          throw DeviceError(Step::kEvaluate, name_ + ": `" + ports[i].name + "`, a " + ToString(type) +
+                                                 ", needs a surface of " + std::to_string(needed) +
+                                                 " bytes (C5), not " + std::to_string(given));
         }
         pointers.push_back(bindings.emplace_back(ports[i], *surfaces[i], access).data());
       }
@@ -167,7 +176,8 @@ class Emulator : public Device {
       try {
         return device_.arena_.Reserve<Half>(schedule_.arena_count);
       } catch (const std::bad_alloc&) {
-        throw DeviceError(Step::kEvaluate, name_ + ": no memory for " + std::to_string(schedule_.arena_count * sizeof(Half)) +
+        throw DeviceError(Step::kEvaluate, name_ + ": no memory for " +
+                                               std::to_string(schedule_.arena_count * sizeof(Half)) +
                                                " bytes of intermediate results");
       }
     }

@@ -10,7 +10,8 @@
 namespace ane::emulator {
 namespace {
 
-constexpr size_t kBlock = 1024;        // Floats in a slot, so that a fused step's slots stay in the first-level cache.
+constexpr size_t kBlock =
+    1024;  // Floats in a slot, so that a fused step's slots stay in the first-level cache.
 constexpr size_t kGrain = 16 * kBlock;  // Elements that a thread takes at a time.
 constexpr size_t kShortRun = 16;        // Shorter runs are gathered before they are converted.
 
@@ -43,7 +44,8 @@ void Transpose(const T* from, size_t from_stride, T* to, size_t to_stride, size_
     }
   }
   for (size_t j = 0; j < columns; ++j) {
-    for (size_t i = j < whole_columns ? whole_rows : 0; i < rows; ++i) to[j * to_stride + i] = from[i * from_stride + j];
+    for (size_t i = j < whole_columns ? whole_rows : 0; i < rows; ++i)
+      to[j * to_stride + i] = from[i * from_stride + j];
   }
 }
 
@@ -73,10 +75,11 @@ class Executor {
       : kernels_(Kernels<T>::Get()), blas_(blas), chip_(chip) {
     for (const Storage& storage : schedule.buffers) {
       // A schedule writes only to outputs and the arena.
-      buffers_.push_back(const_cast<T*>(storage.kind == Storage::Kind::kInput    ? memory.inputs[storage.place]
-                                        : storage.kind == Storage::Kind::kOutput ? memory.outputs[storage.place]
-                                        : storage.kind == Storage::Kind::kArena  ? memory.arena + storage.place
-                                                                                 : memory.constants + storage.place));
+      buffers_.push_back(
+          const_cast<T*>(storage.kind == Storage::Kind::kInput    ? memory.inputs[storage.place]
+                         : storage.kind == Storage::Kind::kOutput ? memory.outputs[storage.place]
+                         : storage.kind == Storage::Kind::kArena  ? memory.arena + storage.place
+                                                                  : memory.constants + storage.place));
     }
   }
 
@@ -111,7 +114,8 @@ class Executor {
     const size_t tile_size = std::min(height, rows.size) * std::min(width, columns.size);
     ParallelFor(from.count() * down * across, kGrain / tile_size, [&](size_t begin, size_t end) {
       for (size_t tile = begin; tile < end; ++tile) {
-        const size_t matrix = tile / (down * across), i = tile / across % down * height, j = tile % across * width;
+        const size_t matrix = tile / (down * across), i = tile / across % down * height,
+                     j = tile % across * width;
         Transpose(buffers_[from.buffer] + from.PositionOf(matrix) + i * rows.stride + j, rows.stride,
                   buffers_[to.buffer] + to.PositionOf(matrix) + j * columns.stride + i, columns.stride,
                   std::min(height, rows.size - i), std::min(width, columns.size - j));
@@ -128,7 +132,8 @@ class Executor {
         const size_t rows = std::min(rows_at_once, end - first);
         Load(step.from, first * length, rows * length, values);
         if (step.reduction) {
-          for (size_t i = 0; i < rows; ++i) values[i] = kernels_.reduce(*step.reduction, values + i * length, length);
+          for (size_t i = 0; i < rows; ++i)
+            values[i] = kernels_.reduce(*step.reduction, values + i * length, length);
           Store(values, step.to, first, rows);
         } else {
           for (size_t i = 0; i < rows; ++i) kernels_.softmax(values + i * length, length);
@@ -152,12 +157,13 @@ class Executor {
       }
       products.push_back(product);
     }
-    // The BLAS shows only whole sums, so a partial sum that passes the ceiling and comes back goes unnoticed (C13).
+    // The BLAS shows only whole sums, so a partial sum that passes the ceiling and comes back goes unnoticed
+    // (C13).
     blas_.Gemm(products, [&](const ProductTile& tile) {
       T* const to = buffers_[step.c.buffer] + c.batch.PositionOf(tile.product) + tile.column;
       for (size_t i = 0; i < tile.rows; ++i) {
-        kernels_.store_sums(tile.values + i * tile.columns, to + (tile.row + i) * c.rows.stride, tile.columns, floor,
-                            ceiling);
+        kernels_.store_sums(tile.values + i * tile.columns, to + (tile.row + i) * c.rows.stride, tile.columns,
+                            floor, ceiling);
       }
     });
   }
@@ -188,8 +194,9 @@ class Executor {
     const T* const buffer = buffers_[view.buffer];
     const size_t run = view.axes.back().size, stride = view.axes.back().stride;
     if (stride == 1 && run >= kShortRun) {
-      return ForEachRun(view, begin, count,
-                        [&](size_t at, size_t done, size_t size) { kernels_.load(buffer + at, to + done, size); });
+      return ForEachRun(view, begin, count, [&](size_t at, size_t done, size_t size) {
+        kernels_.load(buffer + at, to + done, size);
+      });
     }
     alignas(64) T gathered[kBlock];
     for (size_t first = 0; first < count; first += kBlock) {
@@ -209,8 +216,9 @@ class Executor {
     T* const buffer = buffers_[view.buffer];
     const size_t run = view.axes.back().size, stride = view.axes.back().stride;
     if (stride == 1 && run >= kShortRun) {
-      return ForEachRun(view, begin, count,
-                        [&](size_t at, size_t done, size_t size) { kernels_.store(from + done, buffer + at, size); });
+      return ForEachRun(view, begin, count, [&](size_t at, size_t done, size_t size) {
+        kernels_.store(from + done, buffer + at, size);
+      });
     }
     alignas(64) T converted[kBlock];
     for (size_t first = 0; first < count; first += kBlock) {

@@ -12,17 +12,20 @@ namespace {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLogOfZero = -45440;  // Measured on M1 (ane-guide).
 
-// The engine's activations interpolate between 33 knots and are clamped outside them (ane-guide, on M1). Only the
-// sigmoid's span is published, and no knot. Ours are evenly spaced, over spans that give about the reported errors.
+// The engine's activations interpolate between 33 knots and are clamped outside them (ane-guide, on M1). Only
+// the sigmoid's span is published, and no knot. Ours are evenly spaced, over spans that give about the
+// reported errors.
 class Table {
  public:
   Table(double (*function)(double), float lowest, float highest) : lowest_(lowest), highest_(highest) {
-    for (int i = 0; i <= kSegments; ++i) knots_[i] = function(lowest + (double{highest} - lowest) * i / kSegments);
+    for (int i = 0; i <= kSegments; ++i)
+      knots_[i] = function(lowest + (double{highest} - lowest) * i / kSegments);
   }
 
   float operator()(float x) const {
     // Padding lanes may hold anything, and this order of clamping takes a NaN to `lowest_`.
-    const float place = (std::min(highest_, std::max(lowest_, x)) - lowest_) / (highest_ - lowest_) * kSegments;
+    const float place =
+        (std::min(highest_, std::max(lowest_, x)) - lowest_) / (highest_ - lowest_) * kSegments;
     const int i = std::min(static_cast<int>(place), kSegments - 1);
     return knots_[i] + (knots_[i + 1] - knots_[i]) * (place - i);
   }

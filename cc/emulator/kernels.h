@@ -1,6 +1,6 @@
-// The emulator's arithmetic. Tensors are stored as T and computed on in float32. With T = Half the arithmetic is
-// the engine's: a NaN reads as +inf, every result is rounded to float16 with ties away from zero, and a result
-// that would be NaN is zero. With T = float it is IEEE float32.
+// The emulator's arithmetic. Tensors are stored as T and computed on in float32. With T = Half the arithmetic
+// is the engine's: a NaN reads as +inf, every result is rounded to float16 with ties away from zero, and a
+// result that would be NaN is zero. With T = float it is IEEE float32.
 #pragma once
 
 #include <cstddef>
@@ -56,7 +56,8 @@ struct Kernels {
   void (*store)(const float* from, T* to, size_t count);
   // As `store`, but magnitudes below `floor` become zero, and those from `ceiling` on become infinite.
   void (*store_sums)(const float* from, T* to, size_t count, float floor, float ceiling);
-  void (*apply)(Function function, const float* x, const float* y, const float* z, float p, float* to, size_t count);
+  void (*apply)(Function function, const float* x, const float* y, const float* z, float p, float* to,
+                size_t count);
   // These two leave the rounding to `store`.
   float (*reduce)(Reduction reduction, const float* values, size_t count);
   void (*softmax)(float* row, size_t count);

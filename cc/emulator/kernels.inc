@@ -28,7 +28,8 @@ ANE_INLINE Floats Exp(Floats x) {
   Floats series = r * (1.0f / 5040) + 1.0f / 720;
   series = ((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6;
   series = ((series * r + 0.5f) * r + 1.0f) * r + 1.0f;
-  const Floats half_power = FromBits(((Bits(shifted) & 0x1ff) + 126) << 23);  // 2^(n - 1), since n may be 128.
+  const Floats half_power =
+      FromBits(((Bits(shifted) & 0x1ff) + 126) << 23);  // 2^(n - 1), since n may be 128.
   return Where(~(x < kLowest), series * half_power * 2.0f);
 }
 
@@ -96,7 +97,8 @@ ANE_INLINE Floats Compute(Floats x, Floats y, Floats z, float p) {
     case Function::kInverse:
       return Round<T>(one / (x + p));
     case Function::kLog:
-      return kEngine<T> ? Round<T>(x + p == 0.0f ? Splat(kLogOfZero) : EachLane<logf>(x + p)) : EachLane<logf>(x + p);
+      return kEngine<T> ? Round<T>(x + p == 0.0f ? Splat(kLogOfZero) : EachLane<logf>(x + p))
+                        : EachLane<logf>(x + p);
     case Function::kRsqrt:
       return Round<T>(one / Sqrt(x + p));
     case Function::kScale:
@@ -120,7 +122,8 @@ void ApplyOne(const float* x, const float* y, const float* z, float p, float* to
 }
 
 template <class T, size_t... kFunctions>
-void Apply(Function function, const float* x, const float* y, const float* z, float p, float* to, size_t count) {
+void Apply(Function function, const float* x, const float* y, const float* z, float p, float* to,
+           size_t count) {
   static constexpr std::array kTable = {&ApplyOne<T, static_cast<Function>(kFunctions)>...};
   kTable[static_cast<size_t>(function)](x, y, z, p, to, count);
 }
@@ -151,8 +154,10 @@ template <class T, bool kLimited>
 void StoreLimited(const float* from, T* to, size_t count, float floor, float ceiling) {
   size_t i = 0;
 #pragma GCC unroll 2
-  for (; i + kLanes <= count; i += kLanes) Store(AsResult<T, kLimited>(Load(from + i), floor, ceiling), to + i);
-  if (i < count) StoreFirst(AsResult<T, kLimited>(LoadFirst(from + i, count - i), floor, ceiling), to + i, count - i);
+  for (; i + kLanes <= count; i += kLanes)
+    Store(AsResult<T, kLimited>(Load(from + i), floor, ceiling), to + i);
+  if (i < count)
+    StoreFirst(AsResult<T, kLimited>(LoadFirst(from + i, count - i), floor, ceiling), to + i, count - i);
 }
 
 template <class T>
@@ -162,7 +167,9 @@ void StoreAll(const float* from, T* to, size_t count) {
 
 template <class T, Reduction kReduction>
 ANE_INLINE Floats Combine(Floats x, Floats y) {
-  return kReduction == Reduction::kSum ? x + y : kReduction == Reduction::kMax ? Maximum<T>(x, y) : Minimum<T>(x, y);
+  return kReduction == Reduction::kSum   ? x + y
+         : kReduction == Reduction::kMax ? Maximum<T>(x, y)
+                                         : Minimum<T>(x, y);
 }
 
 template <class T, Reduction kReduction>
@@ -211,8 +218,8 @@ constexpr Kernels<T> kKernels = {};
 
 template <class T, size_t... kFunctions>
 constexpr Kernels<T> kKernels<T, std::index_sequence<kFunctions...>> = {
-    LoadAll<T, false>, LoadAll<T, true>, StoreAll<T>, StoreLimited<T, true>, Apply<T, kFunctions...>,
-    Reduce<T>,         Softmax<T>,
+    LoadAll<T, false>,       LoadAll<T, true>, StoreAll<T>, StoreLimited<T, true>,
+    Apply<T, kFunctions...>, Reduce<T>,        Softmax<T>,
 };
 
 static_assert(kPadding % kLanes == 0);

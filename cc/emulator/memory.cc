@@ -47,7 +47,8 @@ void AssignMemory(Schedule& schedule) {
   for (size_t i = 0; i < schedule.steps.size(); ++i) {
     if (auto* map = std::get_if<MapStep>(&schedule.steps[i])) AssignSlots(*map);
     used[i] = std::visit([](const auto& step) { return BuffersOf(step); }, schedule.steps[i]);
-    std::erase_if(used[i], [&](int buffer) { return schedule.buffers[buffer].kind != Storage::Kind::kArena; });
+    std::erase_if(used[i],
+                  [&](int buffer) { return schedule.buffers[buffer].kind != Storage::Kind::kArena; });
     for (int buffer : used[i]) last_use[buffer] = i;
   }
 
@@ -59,7 +60,8 @@ void AssignMemory(Schedule& schedule) {
       placed[buffer] = true;
       const size_t count = RoundUp(schedule.buffers[buffer].count, kAlignmentElements);
       size_t place = 0;
-      for (auto next = taken.begin(); next != taken.end() && next->first < place + count; ++next) place = next->second;
+      for (auto next = taken.begin(); next != taken.end() && next->first < place + count; ++next)
+        place = next->second;
       taken[place] = place + count;
       schedule.buffers[buffer].place = place;
       schedule.arena_count = std::max(schedule.arena_count, place + count);

@@ -120,7 +120,8 @@ class Scheduler {
     if (kind == "softmax") return LowerSoftmax(id, in);
     if (kind == "matmul") return LowerMatmul(id, in);
     if (kind == "conv") return LowerConv(id, in);
-    if (kind == "transpose") values_[id].view = ViewOf(in.Value("x")).Permuted(in.Axes("perm", ShapeOf(id).size()));
+    if (kind == "transpose")
+      values_[id].view = ViewOf(in.Value("x")).Permuted(in.Axes("perm", ShapeOf(id).size()));
     // Inputs already have views, and constants get theirs when they are used as tensors.
   }
 
@@ -129,7 +130,9 @@ class Scheduler {
     for (std::string_view name : {"x", "y", "cond", "a", "b", "input"}) {
       if (in.Has(name)) operands.push_back(in.Value(name));
     }
-    const double parameter = in.Has("epsilon") ? in.Float("epsilon") : in.Has("scale") ? in.Float("scale") : 0;
+    const double parameter = in.Has("epsilon") ? in.Float("epsilon")
+                             : in.Has("scale") ? in.Float("scale")
+                                               : 0;
     values_[id].node = Fuse(function, operands, parameter, ShapeOf(id));
   }
 
@@ -203,7 +206,8 @@ class Scheduler {
     const View weight = Reshaped(ViewOf(in.Value("weight")), {y[1], x[1]});
     const View image = Reshaped(ViewOf(in.Value("x")), {x[0], x[1], x[2] * x[3]});
     const Shape product = {y[0], y[1], y[2] * y[3]};
-    if (!Allocate(id).Reshaped(product)) values_[id].view = Dense(y);
+    const std::optional<View> in_place = Allocate(id).Reshaped(product);
+    if (!in_place || in_place->axes.back().stride != 1) values_[id].view = Dense(y);
     Multiply(weight, false, image, false, *values_[id].view->Reshaped(product));
   }
 
@@ -247,8 +251,9 @@ class Scheduler {
         earliest = std::max(earliest, ready_[value.view->buffer]);
       }
     }
-    const int step =
-        preferred >= earliest && HasRoom(preferred, count) ? preferred : OpenMap(std::max(earliest, preferred), count);
+    const int step = preferred >= earliest && HasRoom(preferred, count)
+                         ? preferred
+                         : OpenMap(std::max(earliest, preferred), count);
     MapStep::Node node{std::nullopt, function, {}, parameter};
     for (size_t i = 0; i < operands.size(); ++i) {
       std::optional<NodeId>& known = values_[operands[i]].node;
@@ -306,9 +311,7 @@ class Scheduler {
     if (!value.node) return *(value.view = Constant(program_.operations[id]));
     for (const View& stored : Node(*value.node).stores) {
       // A part of a concatenation is not ready until the whole is.
-      if (ready_[stored.buffer] != value.node->step + 1 || stored.count() != schedule_.buffers[stored.buffer].count) {
-        continue;
-      }
+      if (stored.count() != schedule_.buffers[stored.buffer].count) continue;
       if ((value.view = stored.Reshaped(ShapeOf(id)))) return *value.view;
     }
     value.view = Dense(ShapeOf(id));
@@ -319,7 +322,8 @@ class Scheduler {
   // The same elements, moved if reading them in order would jump about in memory.
   View Streamable(const View& view) {
     const View from = view.Collapsed();
-    const auto unit = std::find_if(from.axes.begin(), from.axes.end(), [](Axis axis) { return axis.stride == 1; });
+    const auto unit =
+        std::find_if(from.axes.begin(), from.axes.end(), [](Axis axis) { return axis.stride == 1; });
     if (unit == from.axes.end() || unit + 1 == from.axes.end()) return view;
     const View to = Dense(SizesOf(view));
     const size_t axis = unit - from.axes.begin();
@@ -342,9 +346,13 @@ class Scheduler {
   }
 
   // Where a step is to write the value `id`: straight into its output, if it has one.
-  View Allocate(ValueId id) { return *(values_[id].view = values_[id].output ? *values_[id].output : Dense(ShapeOf(id))); }
+  View Allocate(ValueId id) {
+    return *(values_[id].view = values_[id].output ? *values_[id].output : Dense(ShapeOf(id)));
+  }
 
-  View Dense(const Shape& shape) { return NewBuffer(Storage::Kind::kArena, 0, shape, shape.empty() ? 1 : shape.back()); }
+  View Dense(const Shape& shape) {
+    return NewBuffer(Storage::Kind::kArena, 0, shape, shape.empty() ? 1 : shape.back());
+  }
 
   View Constant(const mil::Operation& operation) {
     CheckStorable(operation.name, operation.type);
@@ -371,7 +379,8 @@ class Scheduler {
     for (DType dtype : {DType::kFp16, DType::kFp32, DType::kInt8, DType::kBool}) {
       if (type.dtype == dtype) return;
     }
-    throw mil::Error("`" + name + "` is " + ToString(type) + ", but a tensor must be fp16, fp32, int8 or bool");
+    throw mil::Error("`" + name + "` is " + ToString(type) +
+                     ", but a tensor must be fp16, fp32, int8 or bool");
   }
 
   static Shape SizesOf(const View& view) {
@@ -385,7 +394,9 @@ class Scheduler {
     return schedule_.steps.size() - 1;
   }
 
-  void MarkWritten(const View& view, int step) { ready_[view.buffer] = std::max(ready_[view.buffer], step + 1); }
+  void MarkWritten(const View& view, int step) {
+    ready_[view.buffer] = std::max(ready_[view.buffer], step + 1);
+  }
   const Shape& ShapeOf(ValueId id) const { return program_.operations[id].type.shape; }
   MapStep& Map(int step) { return std::get<MapStep>(schedule_.steps[step]); }
   MapStep::Node& Node(NodeId id) { return Map(id.step).nodes[id.index]; }

@@ -14,8 +14,8 @@
 
 namespace ane::emulator {
 
-// Elementwise operations fused into one pass, which takes a cache-sized block at a time through all of them. Its
-// views are collapsed.
+// Elementwise operations fused into one pass, which takes a cache-sized block at a time through all of them.
+// Its views are collapsed.
 struct MapStep {
   // A reduction of all of a node's elements, such as an overflow watch.
   struct Extreme {
@@ -23,7 +23,8 @@ struct MapStep {
     View to;
   };
   struct Node {
-    std::optional<View> source;  // If set, the node reads it; otherwise it applies `function` to earlier nodes.
+    std::optional<View>
+        source;  // If set, the node reads it; otherwise it applies `function` to earlier nodes.
     Function function = {};
     std::array<int, 3> operands = {};  // Unused ones repeat the first.
     float parameter = 0;
@@ -53,7 +54,8 @@ struct RowStep {
   std::optional<Reduction> reduction;
 };
 
-// c[..., m, n] = a[..., m, k] @ b[..., k, n]. One of each operand's last two axes is contiguous, and c's last.
+// c[..., m, n] = a[..., m, k] @ b[..., k, n]. One of each operand's last two axes is contiguous, and c's
+// last.
 struct MatmulStep {
   View a, b, c;
 };
@@ -75,11 +77,12 @@ struct Schedule {
   size_t arena_count = 0;  // In elements.
 };
 
-// Parses, verifies and plans a program. With a chip, the rows of inputs and outputs are padded as float16 rows are
-// in a surface, and slices saturate; without one they are dense and exact. Throws a mil::Error.
+// Parses, verifies and plans a program. With a chip, the rows of inputs and outputs are padded as float16
+// rows are in a surface, and slices saturate; without one they are dense and exact. Throws a mil::Error.
 Schedule MakeSchedule(std::string_view text, std::string_view weights, const Chip* chip);
 
-// The last stage of MakeSchedule: places arena buffers and scratch slots, reusing those that are no longer needed.
+// The last stage of MakeSchedule: places arena buffers and scratch slots, reusing those that are no longer
+// needed.
 void AssignMemory(Schedule& schedule);
 
 }  // namespace ane::emulator

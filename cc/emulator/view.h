@@ -38,8 +38,8 @@ struct View {
   std::vector<Axis> axes;
 };
 
-// Cuts the `count` elements from row-major index `begin` of a collapsed view into runs along its last axis, and
-// calls `visit(position in the buffer, elements before the run, length of the run)` for each.
+// Cuts the `count` elements from row-major index `begin` of a collapsed view into runs along its last axis,
+// and calls `visit(position in the buffer, elements before the run, length of the run)` for each.
 template <class Visit>
 void ForEachRun(const View& view, size_t begin, size_t count, Visit visit) {
   std::array<size_t, 2 * mil::kMaxRank> index;  // `tile` doubles the rank.

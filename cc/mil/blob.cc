@@ -67,7 +67,8 @@ std::string_view ReadBlob(std::string_view file, uint64_t offset, const Type& ty
   Record record;
   std::memcpy(&header, file.data(), sizeof header);
   std::memcpy(&record, file.data() + offset, sizeof record);
-  if (header.version != kVersion) throw fail("is in a file of version " + std::to_string(header.version) + ", not 2");
+  if (header.version != kVersion)
+    throw fail("is in a file of version " + std::to_string(header.version) + ", not 2");
   if (record.sentinel != kSentinel) throw fail("does not start with 0xDEADBEEF");
   if (record.type_code != TypeCode(type.dtype) || record.payload_bytes != PayloadBytes(type)) {
     throw fail("does not hold a " + ToString(type));

@@ -24,7 +24,8 @@ class BlobWriter {
   uint32_t count_ = 0;
 };
 
-// The payload, inside `file`, of the record at `offset`. Throws an Error unless it holds a tensor of type `type`.
+// The payload, inside `file`, of the record at `offset`. Throws an Error unless it holds a tensor of type
+// `type`.
 std::string_view ReadBlob(std::string_view file, uint64_t offset, const Type& type);
 
 }  // namespace ane::mil

@@ -42,7 +42,8 @@ double Fit(double value, DType dtype) {
   const bool real = dtype == DType::kFp16 || dtype == DType::kFp32;
   const double rounded = dtype == DType::kFp16 && std::isfinite(value) ? RoundToHalf(value) : value;
   if (!(rounded >= info.lowest && rounded <= info.highest) || (!real && value != std::floor(value))) {
-    throw Error("the constant " + std::to_string(value) + " is not a finite " + std::string(info.name) + " value");
+    throw Error("the constant " + std::to_string(value) + " is not a finite " + std::string(info.name) +
+                " value");
   }
   return dtype == DType::kFp32 ? static_cast<float>(rounded) : rounded;
 }
@@ -61,12 +62,14 @@ std::optional<DType> DTypeNamed(std::string_view name) {
 
 void CheckShape(const Shape& shape) {
   if (shape.size() > kMaxRank) {
-    throw Error("rank " + std::to_string(shape.size()) + " is above the limit of " + std::to_string(kMaxRank));
+    throw Error("rank " + std::to_string(shape.size()) + " is above the limit of " +
+                std::to_string(kMaxRank));
   }
   int64_t elements = 1;
   for (int64_t size : shape) {
     if (size < 1) throw Error("the shape " + ToString(shape) + " has an axis that is not positive");
-    if (size > kMaxElements / elements) throw Error("the shape " + ToString(shape) + " has over 2^32 elements");
+    if (size > kMaxElements / elements)
+      throw Error("the shape " + ToString(shape) + " has over 2^32 elements");
     elements *= size;
   }
 }
@@ -120,7 +123,9 @@ std::vector<bool> LiveValues(const Program& program) {
 }
 
 Signature SignatureOf(const Program& program) {
-  const auto port = [&](ValueId id) { return Port{program.operations[id].name, program.operations[id].type, id}; };
+  const auto port = [&](ValueId id) {
+    return Port{program.operations[id].name, program.operations[id].type, id};
+  };
   Signature signature;
   for (size_t id = 0; id < program.operations.size(); ++id) {
     if (program.operations[id].is_input()) signature.inputs.push_back(port(id));

@@ -39,7 +39,8 @@ std::optional<Integer> ToInteger(std::string_view text, int base = 10) {
   return error == std::errc() && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
 }
 
-// Decimal or hexadecimal. strtod would follow the user's locale, and Apple's from_chars has no floating point.
+// Decimal or hexadecimal. strtod would follow the user's locale, and Apple's from_chars has no floating
+// point.
 std::optional<double> ToDouble(std::string_view text) {
   if (const auto integer = ToInteger<int64_t>(text); integer && *integer != 0) return *integer;
   const bool negative = text.starts_with('-');
@@ -84,19 +85,22 @@ class Parser {
   std::string_view Advance() {
     const std::string_view previous = token_;
     line_ = token_line_;
-    for (; !rest_.empty() && std::string_view(" \t\r\n").find(rest_[0]) != rest_.npos; rest_.remove_prefix(1)) {
+    for (; !rest_.empty() && std::string_view(" \t\r\n").find(rest_[0]) != rest_.npos;
+         rest_.remove_prefix(1)) {
       token_line_ += rest_[0] == '\n';
     }
     size_t size = rest_.empty() ? 0 : 1;
     if (rest_.starts_with("->")) {
       size = 2;
     } else if (rest_.starts_with('"')) {
-      while (size < rest_.size() && rest_[size] != '"' && rest_[size] != '\n') size += rest_[size] == '\\' ? 2 : 1;
+      while (size < rest_.size() && rest_[size] != '"' && rest_[size] != '\n')
+        size += rest_[size] == '\\' ? 2 : 1;
       if (size >= rest_.size() || rest_[size] != '"') FailAtToken("a string is not closed");
       ++size;
     } else if (size && IsWordCharacter(rest_[0])) {
       while (size < rest_.size() && IsWordCharacter(rest_[size])) ++size;
-      if (size > kMaxWordBytes) FailAtToken("a word is longer than " + std::to_string(kMaxWordBytes) + " bytes");
+      if (size > kMaxWordBytes)
+        FailAtToken("a word is longer than " + std::to_string(kMaxWordBytes) + " bytes");
     }
     token_ = rest_.substr(0, size);
     rest_.remove_prefix(size);
@@ -176,7 +180,8 @@ class Parser {
         ++count;
       });
       if (count != shape[0]) {
-        throw Error("expected a list of " + std::to_string(shape[0]) + ", found one of " + std::to_string(count));
+        throw Error("expected a list of " + std::to_string(shape[0]) + ", found one of " +
+                    std::to_string(count));
       }
     } else if (dtype == DType::kBool) {
       if (token_ != "true" && token_ != "false") Expected("true or false");
@@ -312,7 +317,8 @@ class Parser {
     std::unordered_set<ValueId> outputs;
     List("(", ")", [&] {
       const ValueId id = Reference();
-      if (!outputs.insert(id).second) throw Error(Quoted(program_.operations[id].name) + " is an output twice");
+      if (!outputs.insert(id).second)
+        throw Error(Quoted(program_.operations[id].name) + " is an output twice");
       program_.outputs.push_back(id);
     });
     if (outputs.empty()) throw Error("a program needs at least one output");
@@ -342,7 +348,8 @@ class Parser {
 }  // namespace
 
 Program Parse(std::string_view text) {
-  if (text.size() > kMaxTextBytes) throw Error("the text is longer than 64 MiB; keep large constants in a blob file");
+  if (text.size() > kMaxTextBytes)
+    throw Error("the text is longer than 64 MiB; keep large constants in a blob file");
   return Parser(text).Run();
 }
 

@@ -13,8 +13,8 @@ constexpr std::string_view kBuildInfo =
     R"({"coremltools-component-milinternal", ""}, {"coremltools-version", "9.0"}})";
 
 constexpr std::string_view kReservedWords[] = {
-    "any",   "bf16", "BLOBFILE", "dict",    "false",  "fp64",  "func", "int16",  "int4",   "int64",
-    "list",  "pixel_buffer",     "program", "state",  "tensor", "true", "tuple", "uint16", "uint32", "uint4",
+    "any",  "bf16",         "BLOBFILE", "dict",  "false",  "fp64", "func",  "int16",  "int4",   "int64",
+    "list", "pixel_buffer", "program",  "state", "tensor", "true", "tuple", "uint16", "uint32", "uint4",
 };
 
 // Exact, in the form Apple writes, and unlike printf's %a independent of the locale.
@@ -48,9 +48,9 @@ class Printer {
         body += "        " + Spell(operation) + "\n";
       }
     }
-    return std::string(old_ ? "program(1.0)" : "program(1.3)") + "\n[buildInfo = dict<" + string + ", " + string +
-           ">(" + std::string(kBuildInfo) + ")]\n{\n    func main<" + (old_ ? "ios16" : "ios18") + ">(" + inputs +
-           ") {\n" + body + "    } -> (" + Names(program_.outputs) + ");\n}\n";
+    return std::string(old_ ? "program(1.0)" : "program(1.3)") + "\n[buildInfo = dict<" + string + ", " +
+           string + ">(" + std::string(kBuildInfo) + ")]\n{\n    func main<" + (old_ ? "ios16" : "ios18") +
+           ">(" + inputs + ") {\n" + body + "    } -> (" + Names(program_.outputs) + ");\n}\n";
   }
 
  private:
@@ -65,7 +65,8 @@ class Printer {
       arguments += (arguments.empty() ? "" : ", ") + name + " = ";
       arguments += tuple ? "(" + Names(values) + ")" : Names(values);
     }
-    for (const auto& [name, literal] : operation.attributes) attributes += ", " + name + " = " + Spell(literal);
+    for (const auto& [name, literal] : operation.attributes)
+      attributes += ", " + name + " = " + Spell(literal);
     return Spell(operation.type) + " " + operation.name + " = " + operation.kind + "(" + arguments + ")[" +
            attributes + "];";
   }
@@ -80,7 +81,8 @@ class Printer {
       text += "BLOBFILE(path = " + Spell(Literal::String(blob->path)) +
               ", offset = " + Spell(Type{DType::kUInt64, {}}) + "(" + std::to_string(blob->offset) + "))";
     } else {
-      AppendNumbers(literal.type.dtype, literal.type.shape, std::get<std::vector<double>>(literal.data), text);
+      AppendNumbers(literal.type.dtype, literal.type.shape, std::get<std::vector<double>>(literal.data),
+                    text);
     }
     return text + ")";
   }

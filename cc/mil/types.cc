@@ -16,7 +16,8 @@ void Require(bool condition, const std::string& message) {
 
 const Shape& ShapeOf(const Reader& in, std::string_view name, DType dtype = DType::kFp16) {
   const Type& type = in.TypeOf(name);
-  Require(type.dtype == dtype, Ticked(name) + " must be " + std::string(NameOf(dtype)) + ", not " + ToString(type));
+  Require(type.dtype == dtype,
+          Ticked(name) + " must be " + std::string(NameOf(dtype)) + ", not " + ToString(type));
   return type.shape;
 }
 
@@ -55,7 +56,8 @@ Type Binary(const Reader& in) { return {DType::kFp16, Broadcast(ShapeOf(in, "x")
 Type Comparison(const Reader& in) { return {DType::kBool, Binary(in).shape}; }
 
 Type Select(const Reader& in) {
-  return {DType::kFp16, Broadcast(ShapeOf(in, "cond", DType::kBool), Broadcast(ShapeOf(in, "a"), ShapeOf(in, "b")))};
+  return {DType::kFp16,
+          Broadcast(ShapeOf(in, "cond", DType::kBool), Broadcast(ShapeOf(in, "a"), ShapeOf(in, "b")))};
 }
 
 Type Cast(const Reader& in) {
@@ -92,7 +94,8 @@ Type Reshape(const Reader& in) {
   if (inferred != shape.end()) *inferred = 1;
   CheckShape(shape);
   if (inferred != shape.end()) *inferred = NumElements(x.shape) / NumElements(shape);
-  Require(NumElements(shape) == NumElements(x.shape), "cannot reshape " + ToString(x.shape) + " to " + ToString(wanted));
+  Require(NumElements(shape) == NumElements(x.shape),
+          "cannot reshape " + ToString(x.shape) + " to " + ToString(wanted));
   return {x.dtype, shape};
 }
 
@@ -111,7 +114,8 @@ Type Slice(const Reader& in) {
   for (size_t axis = 0; axis < size.size(); ++axis) {
     if (size[axis] == -1) result.shape[axis] = x.shape[axis] - begin[axis];
     Require(begin[axis] >= 0 && result.shape[axis] > 0 && begin[axis] + result.shape[axis] <= x.shape[axis],
-            "a slice of size " + ToString(size) + " at " + ToString(begin) + " does not lie in " + ToString(x.shape));
+            "a slice of size " + ToString(size) + " at " + ToString(begin) + " does not lie in " +
+                ToString(x.shape));
   }
   return result;
 }
@@ -137,8 +141,8 @@ Type Concat(const Reader& in) {
       result.shape[axis] += part.shape[axis];
       part.shape[axis] = first.shape[axis];
     }
-    Require(part == first, "cannot join " + ToString(first) + " and " + ToString(in.TypeOf(value)) + " on axis " +
-                               std::to_string(axis));
+    Require(part == first, "cannot join " + ToString(first) + " and " + ToString(in.TypeOf(value)) +
+                               " on axis " + std::to_string(axis));
   }
   return result;
 }
@@ -148,7 +152,8 @@ Type Matmul(const Reader& in) {
   Require(x.size() >= 2 && y.size() >= 2, "`x` and `y` need at least two axes");
   if (in.Flag("transpose_x")) std::swap(x.end()[-1], x.end()[-2]);
   if (in.Flag("transpose_y")) std::swap(y.end()[-1], y.end()[-2]);
-  Require(x.back() == y.end()[-2], "cannot multiply " + ToString(x) + " by " + ToString(y) + " (after transposing)");
+  Require(x.back() == y.end()[-2],
+          "cannot multiply " + ToString(x) + " by " + ToString(y) + " (after transposing)");
   Shape shape = Broadcast({x.begin(), x.end() - 2}, {y.begin(), y.end() - 2});
   shape.push_back(x.end()[-2]);
   shape.push_back(y.back());
@@ -158,8 +163,11 @@ Type Matmul(const Reader& in) {
 Type Conv(const Reader& in) {
   const Shape &x = ShapeOf(in, "x"), &weight = ShapeOf(in, "weight");
   Require(x.size() == 4 && weight == Shape{weight.empty() ? 0 : weight[0], x[1], 1, 1},
-          "needs `x` [N, in, H, W] and `weight` [out, in, 1, 1], not " + ToString(x) + " and " + ToString(weight));
-  const auto is = [&](std::string_view name, const Shape& plain) { return !in.Has(name) || in.Ints(name) == plain; };
+          "needs `x` [N, in, H, W] and `weight` [out, in, 1, 1], not " + ToString(x) + " and " +
+              ToString(weight));
+  const auto is = [&](std::string_view name, const Shape& plain) {
+    return !in.Has(name) || in.Ints(name) == plain;
+  };
   Require(is("strides", {1, 1}) && is("dilations", {1, 1}) && is("pad", {0, 0, 0, 0}) &&
               (!in.Has("groups") || in.Int("groups") == 1) &&
               (!in.Has("pad_type") || in.String("pad_type") == "valid"),
@@ -183,11 +191,12 @@ Type AffineDequantize(const Reader& in) {
   Require(data.dtype == DType::kInt8 && !data.shape.empty(), "`quantized_data` must be an int8 tensor");
   const Literal& axis = in.Attribute("axis");
   const auto* numbers = std::get_if<std::vector<double>>(&axis.data);
-  Require(axis.type == Type{DType::kInt32, {}} && numbers && (*numbers)[0] == 0, "`axis` must be the int32 0");
+  Require(axis.type == Type{DType::kInt32, {}} && numbers && (*numbers)[0] == 0,
+          "`axis` must be the int32 0");
   for (const auto& [name, dtype] : {std::pair{"scale", DType::kFp16}, {"zero_point", DType::kInt8}}) {
     const Type &type = in.Attribute(name).type, scalar{dtype, {}}, vector{dtype, {data.shape[0]}};
-    Require(type == scalar || type == vector,
-            Ticked(name) + " must be " + ToString(scalar) + " or " + ToString(vector) + ", not " + ToString(type));
+    Require(type == scalar || type == vector, Ticked(name) + " must be " + ToString(scalar) + " or " +
+                                                  ToString(vector) + ", not " + ToString(type));
   }
   return {DType::kFp16, data.shape};
 }
@@ -222,7 +231,8 @@ const std::map<std::string_view, Rule>& Rules() {
     add({"conv"}, {Conv, {"x", "weight", "strides", "dilations", "pad", "pad_type", "groups"}});
     add({"quantize"}, {Quantize, {"input", "scale", "output_dtype"}});
     add({"dequantize"}, {Dequantize, {"input", "scale"}});
-    add({"constexpr_affine_dequantize"}, {AffineDequantize, {}, {"axis", "quantized_data", "scale", "zero_point"}});
+    add({"constexpr_affine_dequantize"},
+        {AffineDequantize, {}, {"axis", "quantized_data", "scale", "zero_point"}});
     return table;
   }();
   return *rules;
@@ -265,8 +275,8 @@ void Verify(const Program& program) {
     if (operation.is_input()) continue;
     try {
       const Type type = InferType(program, operation);
-      Require(type == operation.type, Ticked(operation.name) + " is declared " + ToString(operation.type) + ", but " +
-                                          operation.kind + " gives " + ToString(type));
+      Require(type == operation.type, Ticked(operation.name) + " is declared " + ToString(operation.type) +
+                                          ", but " + operation.kind + " gives " + ToString(type));
     } catch (const Error& error) {
       throw Error("line " + std::to_string(operation.line) + ": " + error.what());
     }
@@ -298,7 +308,8 @@ const Literal& ArgumentReader::Constant(std::string_view name, DType dtype, size
     const bool inline_data = !std::holds_alternative<BlobRef>(literal.data);
     if (inline_data && literal.type.dtype == dtype && literal.type.shape.size() == rank) return literal;
   }
-  throw Error(Ticked(name) + " must be a constant " + std::string(NameOf(dtype)) + (rank ? " vector" : " scalar"));
+  throw Error(Ticked(name) + " must be a constant " + std::string(NameOf(dtype)) +
+              (rank ? " vector" : " scalar"));
 }
 
 bool ArgumentReader::Flag(std::string_view name) const {
@@ -322,7 +333,9 @@ const std::string& ArgumentReader::String(std::string_view name) const {
   return std::get<std::string>(Constant(name, DType::kString, 0).data);
 }
 
-size_t ArgumentReader::Axis(std::string_view name, size_t rank) const { return Normalized(Int(name), rank, name); }
+size_t ArgumentReader::Axis(std::string_view name, size_t rank) const {
+  return Normalized(Int(name), rank, name);
+}
 
 std::vector<size_t> ArgumentReader::Axes(std::string_view name, size_t rank) const {
   std::vector<size_t> axes;

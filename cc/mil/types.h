@@ -10,17 +10,19 @@
 
 namespace ane::mil {
 
-// The result type of `operation`, whose arguments lie in `program`. Throws an Error if the operation is unknown or
-// an argument is missing, unexpected or ill-typed.
+// The result type of `operation`, whose arguments lie in `program`. Throws an Error if the operation is
+// unknown or an argument is missing, unexpected or ill-typed.
 Type InferType(const Program& program, const Operation& operation);
 
-// Throws an Error, naming the line, unless every operation is known, well typed and declared with its true type.
+// Throws an Error, naming the line, unless every operation is known, well typed and declared with its true
+// type.
 void Verify(const Program& program);
 
 // Reads one operation's arguments. Each method throws an Error if the argument is missing or of another kind.
 class ArgumentReader {
  public:
-  ArgumentReader(const Program& program, const Operation& operation) : program_(program), operation_(operation) {}
+  ArgumentReader(const Program& program, const Operation& operation)
+      : program_(program), operation_(operation) {}
 
   bool Has(std::string_view name) const { return operation_.arguments.contains(name); }
   const std::vector<ValueId>& Values(std::string_view name) const;

@@ -5,6 +5,7 @@
 
 namespace ane {
 
+void BindEmulator(nanobind::module_ module);
 void BindMil(nanobind::module_ module);
 void BindRuntime(nanobind::module_ module);
 

@@ -34,7 +34,8 @@ void EvaluateWide(const WideProgram& program, const std::vector<Array<const floa
     Require(arrays.size() == ports.size(), "wrong number of arrays");
     std::vector<decltype(arrays[0].data())> result;
     for (size_t i = 0; i < ports.size(); ++i) {
-      Require(static_cast<int64_t>(arrays[i].size()) == mil::NumElements(ports[i].type.shape), "wrong array size");
+      Require(static_cast<int64_t>(arrays[i].size()) == mil::NumElements(ports[i].type.shape),
+              "wrong array size");
       result.push_back(arrays[i].data());
     }
     return result;
@@ -51,16 +52,20 @@ Matrix MatrixOf(const AnyMatrix& array) {
   const bool transposed = array.stride(1) != 1 && array.shape(1) > 1;
   const size_t outer = transposed, inner = !transposed;
   const int64_t width = array.shape(inner), stride = array.shape(outer) > 1 ? array.stride(outer) : width;
-  Require((array.stride(inner) == 1 || width <= 1) && stride >= width, "an operand needs one contiguous axis");
-  if (array.dtype() == nb::dtype<float>()) return {static_cast<const float*>(array.data()), size_t(stride), transposed};
+  Require((array.stride(inner) == 1 || width <= 1) && stride >= width,
+          "an operand needs one contiguous axis");
+  if (array.dtype() == nb::dtype<float>())
+    return {static_cast<const float*>(array.data()), size_t(stride), transposed};
   Require(array.dtype() == nb::dtype<Half>(), "an operand must be float32, or the uint16 bits of float16");
   return {static_cast<const Half*>(array.data()), size_t(stride), transposed};
 }
 
-void Gemm(const Blas& blas, const AnyMatrix& a, const AnyMatrix& b, const Array<float>& c, float alpha, bool accumulate) {
+void Gemm(const Blas& blas, const AnyMatrix& a, const AnyMatrix& b, const Array<float>& c, float alpha,
+          bool accumulate) {
   Require(c.ndim() == 2 && a.shape(1) == b.shape(0) && c.shape(0) == a.shape(0) && c.shape(1) == b.shape(1),
           "the shapes do not match");
-  const Product product{c.shape(0), c.shape(1), a.shape(1), MatrixOf(a), MatrixOf(b), c.data(), c.shape(1), alpha, accumulate};
+  const Product product{c.shape(0), c.shape(1), a.shape(1), MatrixOf(a), MatrixOf(b),
+                        c.data(),   c.shape(1), alpha,      accumulate};
   nb::gil_scoped_release release;
   blas.Gemm(product);
 }
@@ -72,7 +77,8 @@ void Convert(const Array<const From>& from, const Array<To>& to, float scale) {
 }
 
 template <class From, class To, Measurement (*kConvert)(const From*, To*, size_t, float)>
-std::tuple<float, double, bool> ConvertMeasured(const Array<const From>& from, const Array<To>& to, float scale) {
+std::tuple<float, double, bool> ConvertMeasured(const Array<const From>& from, const Array<To>& to,
+                                                float scale) {
   Require(from.size() == to.size(), "the sizes differ");
   const Measurement measured = kConvert(from.data(), to.data(), from.size(), scale);
   return {measured.peak, measured.sum_squares, measured.non_finite};
@@ -98,9 +104,8 @@ void BindEmulator(nanobind::module_ module) {
   nb::class_<Executable>(module, "Executable")
       .def(
           "evaluate",
-          [](Executable& executable, const std::vector<Surface*>& inputs, const std::vector<Surface*>& outputs) {
-            executable.Evaluate(inputs, outputs);
-          },
+          [](Executable& executable, const std::vector<Surface*>& inputs,
+             const std::vector<Surface*>& outputs) { executable.Evaluate(inputs, outputs); },
           "inputs"_a, "outputs"_a, nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Device>(module, "Emulator")
@@ -116,7 +121,8 @@ void BindEmulator(nanobind::module_ module) {
   nb::class_<WideProgram>(module, "WideProgram")
       .def(
           "__init__",
-          [](WideProgram* self, const std::string& text, const nb::bytes& weights, std::shared_ptr<Blas> blas) {
+          [](WideProgram* self, const std::string& text, const nb::bytes& weights,
+             std::shared_ptr<Blas> blas) {
             new (self) WideProgram(SourceOf(text, weights), std::move(blas));
           },
           "text"_a, "weights"_a, "blas"_a)
@@ -124,8 +130,10 @@ void BindEmulator(nanobind::module_ module) {
 
   module.def("to_half", Convert<float, Half, FloatToHalf>, "values"_a, "out"_a.noconvert(), "scale"_a);
   module.def("to_float", Convert<Half, float, HalfToFloat>, "bits"_a, "out"_a.noconvert(), "scale"_a);
-  module.def("to_half_measured", ConvertMeasured<float, Half, FloatToHalfMeasured>, "values"_a, "out"_a.noconvert(), "scale"_a);
-  module.def("to_float_measured", ConvertMeasured<Half, float, HalfToFloatMeasured>, "bits"_a, "out"_a.noconvert(), "scale"_a);
+  module.def("to_half_measured", ConvertMeasured<float, Half, FloatToHalfMeasured>, "values"_a,
+             "out"_a.noconvert(), "scale"_a);
+  module.def("to_float_measured", ConvertMeasured<Half, float, HalfToFloatMeasured>, "bits"_a,
+             "out"_a.noconvert(), "scale"_a);
 }
 
 }  // namespace ane

@@ -75,7 +75,9 @@ class PyBuilder {
   }
 
   void Output(const std::string& name, const Value& value) { draft_->builder.Output(name, IdOf(value)); }
-  std::string Text(std::string_view dialect) const { return Print(draft_->builder.program(), ToDialect(dialect)); }
+  std::string Text(std::string_view dialect) const {
+    return Print(draft_->builder.program(), ToDialect(dialect));
+  }
   nb::bytes Weights() const { return nb::bytes(draft_->blobs.file().data(), draft_->blobs.file().size()); }
 
  private:
@@ -115,7 +117,8 @@ class PyBuilder {
     const bool int8 = array.dtype() == kInt8;
     const mil::Type type{int8 ? mil::DType::kInt8 : mil::DType::kFp16,
                          {array.shape_ptr(), array.shape_ptr() + array.ndim()}};
-    if (array.ndim() > 0) return draft_->blobs.Add(type, {static_cast<const char*>(array.data()), array.nbytes()});
+    if (array.ndim() > 0)
+      return draft_->blobs.Add(type, {static_cast<const char*>(array.data()), array.nbytes()});
     const double value =
         int8 ? *static_cast<const int8_t*>(array.data()) : ToFloat(*static_cast<const Half*>(array.data()));
     return mil::Literal::Numbers(type, {value});
@@ -140,8 +143,9 @@ void BindBuilder(nb::module_& module) {
       .def(
           "__lt__", [](const Value& a, const Value& b) { return a.id < b.id; }, nb::is_operator())
       .def("__hash__", [](const Value& value) { return value.id; })
-      .def("__repr__",
-           [](const Value& value) { return ToString(value.operation().type) + " " + value.operation().name; });
+      .def("__repr__", [](const Value& value) {
+        return ToString(value.operation().type) + " " + value.operation().name;
+      });
 
   nb::class_<PyBuilder>(module, "Builder")
       .def(nb::init<>())
@@ -164,7 +168,9 @@ void BindProgram(nb::module_& module) {
       .def("verify", &mil::Verify)
       .def(
           "text",
-          [](const mil::Program& program, std::string_view dialect) { return Print(program, ToDialect(dialect)); },
+          [](const mil::Program& program, std::string_view dialect) {
+            return Print(program, ToDialect(dialect));
+          },
           "dialect"_a = "1.3");
 
   module.def("parse", &mil::Parse, "text"_a);

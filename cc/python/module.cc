@@ -2,5 +2,6 @@
 
 NB_MODULE(_native, module) {
   ane::BindMil(module.def_submodule("mil", "Typed MIL programs: builder, parser, printer and checker."));
+  ane::BindEmulator(module.def_submodule("emulator", "The emulator and its numeric routines, on NumPy arrays."));
   ane::BindRuntime(module);
 }
