@@ -1,7 +1,78 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+
+#include <stdexcept>
+#include <string>
+#include <tuple>
+
+#include "device/chips.h"
 #include "python/bindings.h"
+#include "python/dispatcher.h"
+#include "python/handlers.h"
 
 namespace ane {
+namespace {
 
-void BindRuntime(nanobind::module_) {}
+namespace nb = nanobind;
+using namespace nb::literals;
+
+// Paths arrive as bytes, since they need not be UTF-8.
+void Configure(Options::Choice device, const std::string& chip, nb::bytes system_root,
+               nb::bytes openblas_path) {
+  Dispatcher::Get().Configure({device, chip, system_root.c_str(), openblas_path.c_str()});
+  if (Py_AtExit([] { Dispatcher::Get().Close(); }) != 0) {
+    throw std::runtime_error("jax_ane: Python has no room for another exit function");
+  }
+}
+
+std::tuple<std::string, std::string, std::string> OpenDevice() {
+  std::tuple<std::string, std::string, std::string> facts;
+  Dispatcher::Get().WithRuntime([&](Runtime& runtime) {
+    facts = {runtime.device().name(), runtime.device().chip(), runtime.description()};
+  });
+  return facts;
+}
+
+nb::dict Totals() {
+  const Stats& stats = Dispatcher::Get().stats;
+  nb::dict totals;
+  totals["compiles"] = stats.compiles.load();
+  totals["dispatches"] = stats.dispatches.load();
+  totals["retries"] = stats.retries.load();
+  totals["recomputes"] = stats.recomputes.load();
+  totals["weight_bytes_staged"] = stats.weight_bytes_staged.load();
+  totals["activation_bytes_moved"] = stats.activation_bytes_moved.load();
+  totals["weight_grad_calls"] = stats.weight_grad_calls.load();
+  totals["device_seconds"] = stats.device_ns * 1e-9;
+  totals["staging_seconds"] = stats.staging_ns * 1e-9;
+  totals["weight_grad_seconds"] = stats.weight_grad_ns * 1e-9;
+  totals["fallbacks"] = stats.fallbacks.load();
+  totals["nonfinite_calls"] = stats.nonfinite_calls.load();
+  totals["live_surfaces"] = stats.live_surfaces.load();
+  return totals;
+}
+
+}  // namespace
+
+void BindRuntime(nb::module_ module) {
+  nb::enum_<Options::Choice>(module, "DeviceChoice")
+      .value("auto", Options::Choice::kAuto)
+      .value("ane", Options::Choice::kAne)
+      .value("emulator", Options::Choice::kEmulator);
+  module.def("chip_names", [] {
+    nb::list names;
+    for (const Chip& chip : Chips()) names.append(std::string(chip.name));
+    return names;
+  });
+  module.def("handlers", [] {
+    nb::dict capsules;
+    for (const auto& [name, handler] : Handlers()) capsules[name.c_str()] = nb::capsule(handler);
+    return capsules;
+  });
+  module.def("configure", Configure, "device"_a, "chip"_a, "system_root"_a, "openblas_path"_a);
+  module.def("open_device", OpenDevice, nb::call_guard<nb::gil_scoped_release>());
+  module.def("drain", [] { Dispatcher::Get().Drain(); }, nb::call_guard<nb::gil_scoped_release>());
+  module.def("stats", Totals);
+}
 
 }  // namespace ane

@@ -1,0 +1,170 @@
+#include "python/handlers.h"
+
+#include <exception>
+#include <stdexcept>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "python/dispatcher.h"
+#include "runtime/calls.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ane {
+namespace {
+
+namespace ffi = xla::ffi;
+
+Buffer::Type TypeOf(ffi::DataType type) {
+  switch (type) {
+    case ffi::F32:
+      return Buffer::Type::kF32;
+    case ffi::F16:
+      return Buffer::Type::kF16;
+    case ffi::BF16:
+      return Buffer::Type::kBF16;
+    case ffi::PRED:
+      return Buffer::Type::kPred;
+    case ffi::U32:
+      return Buffer::Type::kU32;
+    default:
+      return Buffer::Type::kOther;
+  }
+}
+
+Buffer Borrow(const ffi::AnyBuffer& buffer) {
+  const auto shape = buffer.dimensions();
+  return {TypeOf(buffer.element_type()), buffer.untyped_data(), {shape.begin(), shape.end()}};
+}
+
+template <class T>
+T Unwrap(ffi::ErrorOr<T> decoded) {
+  if (!decoded.has_value()) throw std::invalid_argument(decoded.error().message());
+  return *decoded;
+}
+
+// XLA's wrappers catch nothing. `subject` is called only on failure.
+template <class Subject, class Body>
+ffi::Error Guarded(Subject subject, Body body) noexcept {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument("jax_ane: " + subject() + ": " + error.what());
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal("jax_ane: " + subject() + ": " + error.what());
+  } catch (...) {
+    return ffi::Error::Internal("jax_ane: " + subject() + ": unknown native failure");
+  }
+}
+
+// Queues the call that `make` returns. XLA's call frame dies with the handler, so the call owns copies of its
+// attributes; the buffers' memory lasts until the promise is kept, which is the job's last act.
+template <class Make>
+ffi::Future Enqueue(Lane& lane, const char* what, std::string_view name, ffi::RemainingArgs args,
+                    ffi::RemainingRets rets, Make make) noexcept {
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  const auto title = [&] { return what + std::string(name); };
+  const ffi::Error error = Guarded(title, [&] {
+    std::vector<Buffer> operands, results;
+    for (size_t i = 0; i < args.size(); ++i) operands.push_back(Borrow(Unwrap(args.get<ffi::AnyBuffer>(i))));
+    for (size_t i = 0; i < rets.size(); ++i) results.push_back(Borrow(*Unwrap(rets.get<ffi::AnyBuffer>(i))));
+    lane.Submit([promise, subject = title(), call = make(), operands = std::move(operands),
+                 results = std::move(results)]() mutable {
+      const ffi::Error failure = Guarded(
+          [&] { return subject + " on (" + Describe(operands) + ")"; },
+          [&] {
+            Dispatcher::Get().WithRuntime([&](Runtime& runtime) { call(runtime, operands, results); });
+          });
+      failure.success() ? promise.SetAvailable() : promise.SetError(failure);
+    });
+  });
+  if (error.failure()) promise.SetError(error);
+  return future;
+}
+
+ffi::Future OnStage(ffi::RunId run, ffi::Span<const int64_t> numbers, ffi::RemainingArgs args,
+                    ffi::RemainingRets rets) {
+  return Enqueue(Dispatcher::Get().host_lane, "staging a weight", "", args, rets, [&] {
+    return
+        [run, layout = LayoutOf({numbers.begin(), numbers.size()})](
+            Runtime& runtime, Buffers in, Buffers out) { StageCall(runtime, run.run_id, layout, in, out); };
+  });
+}
+
+Kernel Copy(std::string_view key, std::string_view name, std::string_view plan, std::string_view forward_mil,
+            std::string_view backward_mil) {
+  return {std::string(key), std::string(name), std::string(plan), std::string(forward_mil),
+          std::string(backward_mil)};
+}
+
+ffi::Future OnForward(ffi::RunId run, std::string_view key, std::string_view name, std::string_view plan,
+                      std::string_view forward_mil, ffi::RemainingArgs args, ffi::RemainingRets rets) {
+  return Enqueue(Dispatcher::Get().kernel_lane, "forward pass of kernel ", name, args, rets, [&] {
+    return [run, kernel = Copy(key, name, plan, forward_mil, "")](Runtime& runtime, Buffers in, Buffers out) {
+      ForwardCall(runtime, run.run_id, kernel, in, out);
+    };
+  });
+}
+
+ffi::Future OnBackward(std::string_view key, std::string_view name, std::string_view plan,
+                       std::string_view forward_mil, std::string_view backward_mil, ffi::RemainingArgs args,
+                       ffi::RemainingRets rets) {
+  return Enqueue(Dispatcher::Get().kernel_lane, "backward pass of kernel ", name, args, rets, [&] {
+    return [kernel = Copy(key, name, plan, forward_mil, backward_mil)](
+               Runtime& runtime, Buffers in, Buffers out) { BackwardCall(runtime, kernel, in, out); };
+  });
+}
+
+ffi::Future OnWeightGrad(bool a_is_km, bool b_is_kn, ffi::RemainingArgs args, ffi::RemainingRets rets) {
+  return Enqueue(Dispatcher::Get().host_lane, "weight gradient", "", args, rets, [&] {
+    return [=](Runtime& runtime, Buffers in, Buffers out) {
+      WeightGradCall(runtime, a_is_km, b_is_kn, in, out);
+    };
+  });
+}
+
+// Keeps its operands alive, so that XLA does not order other calls by reusing their buffers.
+ffi::Error OnJoin(ffi::RemainingArgs, ffi::RemainingRets) { return ffi::Error::Success(); }
+
+XLA_FFI_DEFINE_HANDLER(kStage, OnStage,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::RunId>()
+                           .Attr<ffi::Span<const int64_t>>("layout")
+                           .RemainingArgs()
+                           .RemainingRets());
+XLA_FFI_DEFINE_HANDLER(kForward, OnForward,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::RunId>()
+                           .Attr<std::string_view>("key")
+                           .Attr<std::string_view>("name")
+                           .Attr<std::string_view>("plan")
+                           .Attr<std::string_view>("forward_mil")
+                           .RemainingArgs()
+                           .RemainingRets());
+XLA_FFI_DEFINE_HANDLER(kBackward, OnBackward,
+                       ffi::Ffi::Bind()
+                           .Attr<std::string_view>("key")
+                           .Attr<std::string_view>("name")
+                           .Attr<std::string_view>("plan")
+                           .Attr<std::string_view>("forward_mil")
+                           .Attr<std::string_view>("backward_mil")
+                           .RemainingArgs()
+                           .RemainingRets());
+XLA_FFI_DEFINE_HANDLER(
+    kWeightGrad, OnWeightGrad,
+    ffi::Ffi::Bind().Attr<bool>("a_is_km").Attr<bool>("b_is_kn").RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER(kJoin, OnJoin, ffi::Ffi::Bind().RemainingArgs().RemainingRets());
+
+}  // namespace
+
+std::map<std::string, void*> Handlers() {
+  return {{"jax_ane_stage", reinterpret_cast<void*>(kStage)},
+          {"jax_ane_forward", reinterpret_cast<void*>(kForward)},
+          {"jax_ane_backward", reinterpret_cast<void*>(kBackward)},
+          {"jax_ane_weight_grad", reinterpret_cast<void*>(kWeightGrad)},
+          {"jax_ane_join", reinterpret_cast<void*>(kJoin)}};
+}
+
+}  // namespace ane

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+namespace ane {
+
+// The XLA FFI handlers by target name. runtime/calls.h describes their operands and results.
+std::map<std::string, void*> Handlers();
+
+}  // namespace ane

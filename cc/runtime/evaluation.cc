@@ -1,0 +1,253 @@
+#include "runtime/evaluation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <deque>
+#include <limits>
+#include <new>
+#include <stdexcept>
+
+#include "base/half.h"
+
+namespace ane {
+namespace {
+
+using Access = Surface::Access;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kHalfOverflow = 65520;  // The least that rounds to infinity.
+constexpr int kTopBinade = 14;           // The highest from which nothing does.
+
+// A wide slot. These are rare, so they are not pooled.
+class HostSurface : public Surface {
+ public:
+  explicit HostSurface(size_t size_bytes) : size_(size_bytes), data_(operator new(size_bytes, kAlignment)) {}
+  ~HostSurface() override { operator delete(data_, kAlignment); }
+  HostSurface(const HostSurface&) = delete;
+  HostSurface& operator=(const HostSurface&) = delete;
+
+  size_t size_bytes() const override { return size_; }
+  void* Lock(Access) override { return data_; }
+  void Unlock(Access) noexcept override {}
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  size_t size_;
+  void* data_;
+};
+
+// Storage whose surfaces stay locked for its life.
+class LockedStorage : public Storage {
+ public:
+  LockedStorage(std::span<const SharedSurface> surfaces, Format slot_format, Access access)
+      : Storage{slot_format, {}} {
+    for (const SharedSurface& surface : surfaces) {
+      bases.push_back(locks_.emplace_back(*surface, access).data<void>());
+    }
+  }
+
+ private:
+  std::deque<SurfaceLock> locks_;
+};
+
+std::vector<SharedSurface> SurfacesOf(const Transfer& transfer, const std::vector<SharedSurface>& slots) {
+  std::vector<SharedSurface> surfaces;
+  for (const Window& window : transfer.windows) surfaces.push_back(slots[window.slot]);
+  return surfaces;
+}
+
+size_t ChannelBytes(const Slot& slot, Format format) {
+  return SlotBytes({1, slot.rows, slot.columns}, format);
+}
+
+}  // namespace
+
+std::shared_ptr<const StagedWeight> StageWeight(Runtime& runtime, const Buffer& weight,
+                                                const Layout& layout) {
+  SurfacePool& pool = runtime.pool();
+  Stopwatch stopwatch(runtime.stats().staging_ns);
+  std::vector<SharedSurface> surfaces;
+  for (const Tile& tile : layout) surfaces.push_back(pool.Take(SlotBytes(tile.slot(), Format::kHalf)));
+
+  const LockedStorage storage(surfaces, Format::kHalf, Access::kWrite);
+  const std::optional<Magnitude> magnitude = MeasureAndStage(weight, layout, storage);
+  runtime.stats().weight_bytes_staged += LayoutBytes(layout, Format::kHalf);
+  if (const int exponent = magnitude ? WeightExponent(*magnitude) : 0; exponent != 0) {
+    Stage(weight, layout, exponent, storage);
+    runtime.stats().weight_bytes_staged += LayoutBytes(layout, Format::kHalf);
+  }
+  return std::make_shared<const StagedWeight>(StagedWeight{weight.data, layout, magnitude, surfaces});
+}
+
+Evaluation::Evaluation(Runtime& runtime, const Plan& plan, Format format)
+    : runtime_(runtime), plan_(plan), format_(format), ranges_(plan), slots_(plan.slots.size()) {}
+
+Evaluation::Evaluation(Runtime& runtime, const Tape& tape)
+    : runtime_(runtime),
+      plan_(*tape.plan),
+      format_(Format::kHalf),
+      ranges_(tape.ranges),
+      slots_(tape.slots) {}
+
+Outcome Evaluation::Run(const PhaseCall& call) {
+  const Phase& phase = call.phase;
+  if (call.mil.empty() && !phase.outputs.empty())
+    throw std::invalid_argument("a phase has outputs but no MIL");
+  runtime_.device();  // Opening it is not staging.
+  std::vector<Input> inputs;
+  if (!Observe(call, inputs)) return Outcome::kNonFinite;
+  if (format_ == Format::kHalf) ranges_.Choose(phase);
+
+  for (int slot : phase.outputs) slots_[slot] = NewSlot(slot);
+  for (int slot : phase.zeros) {
+    const SurfaceLock lock(*(slots_[slot] = NewSlot(slot)), Access::kWrite);
+    std::memset(lock.data<void>(), 0, SlotBytes(plan_.slots[slot], format_));
+  }
+  for (;; ++runtime_.stats().retries) {
+    Peaks peaks;
+    FillInputs(inputs, peaks);
+    FillScalars(phase);
+    if (!call.mil.empty()) format_ == Format::kHalf ? EvaluateOnDevice(call) : EvaluateWide(call);
+    DrainResults(call, peaks);
+    if (format_ == Format::kWide) return Outcome::kDone;
+    ReadPeaks(phase, peaks);
+    const Ranges::Verdict verdict = ranges_.Review(phase, peaks);
+    if (verdict == Ranges::Verdict::kAccept) return Outcome::kDone;
+    if (verdict == Ranges::Verdict::kOutOfRange) return Outcome::kOutOfRange;
+  }
+}
+
+// Lists the phase's inputs. For the device it also measures them, and returns false if one is not finite.
+bool Evaluation::Observe(const PhaseCall& call, std::vector<Input>& inputs) {
+  Stats& stats = runtime_.stats();
+  for (const Transfer& transfer : call.phase.operands) {
+    Input& input = inputs.emplace_back(
+        Input{transfer, call.operands[transfer.buffer], stats.activation_bytes_moved, 0, std::nullopt});
+    if (format_ == Format::kWide) continue;
+    Stopwatch stopwatch(stats.staging_ns);
+    const std::optional<Magnitude> magnitude = Measure(input.buffer, LayoutOf(plan_, transfer));
+    if (!magnitude) return false;
+    ranges_.ObserveOperand(transfer.value, *magnitude);
+    input.peak = magnitude->peak;
+  }
+  for (const Transfer& transfer : call.phase.weights) {
+    Input& input = inputs.emplace_back(
+        Input{transfer, call.weights[transfer.buffer], stats.weight_bytes_staged, 0, std::nullopt});
+    if (format_ == Format::kWide) continue;
+    const Layout layout = LayoutOf(plan_, transfer);
+    std::shared_ptr<const StagedWeight> staged = runtime_.weights().Find(call.tickets[transfer.buffer]);
+    if (!staged || staged->layout != layout) staged = StageWeight(runtime_, input.buffer, layout);
+    if (!staged->magnitude) return false;
+    ranges_.ObserveWeight(transfer.value, *staged->magnitude);
+    input.peak = staged->magnitude->peak;
+    input.exponent = WeightExponent(*staged->magnitude);
+    for (size_t i = 0; i < layout.size(); ++i) slots_[transfer.windows[i].slot] = staged->surfaces[i];
+  }
+  return true;
+}
+
+SharedSurface Evaluation::NewSlot(int slot) {
+  const size_t size_bytes = SlotBytes(plan_.slots[slot], format_);
+  return format_ == Format::kHalf ? runtime_.pool().Take(size_bytes)
+                                  : std::make_shared<HostSurface>(size_bytes);
+}
+
+// Stages the inputs whose slots do not hold them at their present exponents.
+void Evaluation::FillInputs(std::vector<Input>& inputs, Peaks& peaks) {
+  Stopwatch stopwatch(runtime_.stats().staging_ns);
+  for (Input& input : inputs) {
+    const int exponent = ranges_.ExponentOf(input.transfer.value);
+    // No program watches its own inputs, and it may well turn an infinite one into zero.
+    if (std::ldexp(input.peak, -exponent) >= kHalfOverflow)
+      peaks.push_back({input.transfer.value, kInfinity});
+    if (input.exponent == exponent) continue;
+
+    // Never in place: other calls may share a weight's surfaces.
+    for (const Window& window : input.transfer.windows) slots_[window.slot] = NewSlot(window.slot);
+    const Layout layout = LayoutOf(plan_, input.transfer);
+    Stage(input.buffer, layout, exponent,
+          LockedStorage(SurfacesOf(input.transfer, slots_), format_, Access::kWrite));
+    input.exponent = exponent;
+    if (format_ == Format::kHalf) input.bytes_staged += LayoutBytes(layout, format_);
+  }
+}
+
+void Evaluation::FillScalars(const Phase& phase) {
+  if (phase.scalar_slot < 0) return;
+  const Slot& slot = plan_.slots[phase.scalar_slot];
+  const SurfaceLock lock(*(slots_[phase.scalar_slot] = NewSlot(phase.scalar_slot)), Access::kWrite);
+  std::memset(lock.data<void>(), 0, SlotBytes(slot, format_));
+  for (size_t i = 0; i < phase.scalars.size(); ++i) {
+    std::byte* element = lock.data<std::byte>() + i * ChannelBytes(slot, format_);
+    const double value = ranges_.ValueOf(phase.scalars[i]);
+    if (format_ == Format::kHalf) {
+      *reinterpret_cast<Half*>(element) = ToHalf(std::clamp<double>(value, -kHalfMax, kHalfMax));
+    } else {
+      *reinterpret_cast<float*>(element) = static_cast<float>(value);
+    }
+  }
+}
+
+void Evaluation::EvaluateOnDevice(const PhaseCall& call) {
+  std::vector<Surface*> inputs, outputs;
+  for (int slot : call.phase.inputs) inputs.push_back(slots_[slot].get());
+  for (int slot : call.phase.outputs) outputs.push_back(slots_[slot].get());
+  const std::shared_ptr<Executable> program = runtime_.ProgramFor(call.name, call.mil);
+  Stopwatch stopwatch(runtime_.stats().device_ns);
+  ++runtime_.stats().dispatches;
+  program->Evaluate(inputs, outputs);
+}
+
+void Evaluation::EvaluateWide(const PhaseCall& call) {
+  const std::shared_ptr<const WideProgram> program = runtime_.WideProgramFor(call.name, call.mil);
+  // The interpreter takes bare addresses, so it cannot check sizes as a device does.
+  const auto bind = [&](const std::vector<int>& slots, const std::vector<mil::Port>& declared) {
+    const auto matches = [&](int slot, const mil::Port& tensor) {
+      const Slot& shape = plan_.slots[slot];
+      return mil::NumElements(tensor.type.shape) == shape.channels * shape.rows * shape.columns;
+    };
+    if (!std::ranges::equal(slots, declared, matches)) {
+      throw std::invalid_argument("the plan's slots do not match the program's signature");
+    }
+    std::vector<float*> addresses;
+    for (int slot : slots) addresses.push_back(SurfaceLock(*slots_[slot], Access::kWrite).data<float>());
+    return addresses;
+  };
+  const std::vector<float*> inputs = bind(call.phase.inputs, program->signature().inputs);
+  program->Evaluate(inputs, bind(call.phase.outputs, program->signature().outputs));
+}
+
+void Evaluation::ReadPeaks(const Phase& phase, Peaks& peaks) {
+  if (phase.peak_slot < 0) return;
+  const SurfaceLock lock(*slots_[phase.peak_slot], Access::kRead);
+  const size_t stride = ChannelBytes(plan_.slots[phase.peak_slot], format_) / sizeof(Half);
+  for (size_t i = 0; i < phase.watched.size(); ++i) {
+    const float peak = ToFloat(lock.data<Half>()[i * stride]);
+    peaks.push_back({phase.watched[i], std::isfinite(peak) ? std::abs(peak) : kInfinity});
+  }
+}
+
+void Evaluation::DrainResults(const PhaseCall& call, Peaks& peaks) {
+  Stopwatch stopwatch(runtime_.stats().staging_ns);
+  factors_.assign(call.phase.results.size(), 1);
+  for (const Transfer& transfer : call.phase.results) {
+    const Buffer* result = call.results.empty() ? nullptr : &call.results[transfer.buffer];
+    const Layout layout = LayoutOf(plan_, transfer);
+    const LockedStorage storage(SurfacesOf(transfer, slots_), format_, Access::kRead);
+    int exponent = ranges_.ExponentOf(transfer.value);
+    if (result && result->type == Buffer::Type::kF16) {
+      // The result keeps the exponent at which it is stored, or from float32 gets one that suits it.
+      int kept = exponent;
+      if (const double peak = format_ == Format::kWide ? Drain(storage, layout, 0, nullptr) : 0; peak > 0) {
+        kept = std::max(exponent + std::ilogb(peak) - kTopBinade, std::numeric_limits<float>::min_exponent);
+      }
+      factors_[transfer.buffer] = std::ldexp(1.0f, kept);
+      exponent -= kept;
+    }
+    peaks.push_back({transfer.value, Drain(storage, layout, exponent, result)});
+    if (format_ == Format::kHalf) runtime_.stats().activation_bytes_moved += LayoutBytes(layout, format_);
+  }
+}
+
+}  // namespace ane

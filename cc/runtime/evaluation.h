@@ -1,0 +1,76 @@
+// Takes a kernel's phases through the device in float16, or through the wide interpreter in float32.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/buffer.h"
+#include "runtime/runtime.h"
+
+namespace ane {
+
+// Converts a weight into pooled surfaces.
+std::shared_ptr<const StagedWeight> StageWeight(Runtime& runtime, const Buffer& weight, const Layout& layout);
+
+// One phase with its buffers, which have passed CheckBuffer. Each list is indexed by Transfer::buffer.
+struct PhaseCall {
+  const Phase& phase;
+  const std::string& name;
+  const std::string& mil;
+  std::span<const Buffer> operands, weights;
+  std::span<const Ticket> tickets;  // One for each weight.
+  std::span<const Buffer> results;  // Empty if nobody wants them.
+};
+
+enum class Outcome {
+  kDone,
+  kNonFinite,   // A weight or an operand is not finite, which a device would not pass on faithfully.
+  kOutOfRange,  // No choice of exponents fits float16.
+};
+
+// The slots and ranges of one forward phase, and then of its backward phase.
+class Evaluation {
+ public:
+  Evaluation(Runtime& runtime, const Plan& plan, Format format);
+  Evaluation(Runtime& runtime, const Tape& tape);
+
+  // In Format::kWide the outcome is always kDone. After any other, the results hold nothing of use.
+  Outcome Run(const PhaseCall& call);
+
+  const Ranges& ranges() const { return ranges_; }
+  const std::vector<SharedSurface>& slots() const { return slots_; }
+  // What each of the last phase's results must be multiplied by.
+  const std::vector<float>& factors() const { return factors_; }
+
+ private:
+  // An operand or a weight.
+  struct Input {
+    const Transfer& transfer;
+    const Buffer& buffer;
+    Counter& bytes_staged;
+    double peak;
+    std::optional<int> exponent;  // At which its slots now hold it.
+  };
+  using Peaks = std::vector<Ranges::Peak>;
+
+  bool Observe(const PhaseCall& call, std::vector<Input>& inputs);
+  SharedSurface NewSlot(int slot);
+  void FillInputs(std::vector<Input>& inputs, Peaks& peaks);
+  void FillScalars(const Phase& phase);
+  void EvaluateOnDevice(const PhaseCall& call);
+  void EvaluateWide(const PhaseCall& call);
+  void ReadPeaks(const Phase& phase, Peaks& peaks);
+  void DrainResults(const PhaseCall& call, Peaks& peaks);
+
+  Runtime& runtime_;
+  const Plan& plan_;
+  const Format format_;
+  Ranges ranges_;
+  std::vector<SharedSurface> slots_;
+  std::vector<float> factors_;
+};
+
+}  // namespace ane

@@ -1,0 +1,104 @@
+#include "runtime/runtime.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <utility>
+
+#include "apple/apple.h"
+
+namespace ane {
+namespace {
+
+#ifdef __APPLE__
+constexpr bool kOnMac = true;
+#else
+constexpr bool kOnMac = false;
+#endif
+
+constexpr size_t kMaxPrograms = 96;  // C11.
+constexpr size_t kMaxPlans = 512, kMaxWidePrograms = 16;
+// Tapes outlive their run when gradients are taken eagerly, but also when nobody ever asks for them.
+constexpr size_t kMaxOlderTapeBytes = size_t{1} << 30, kMaxOlderTapes = 256;
+
+size_t MemoryBytes() { return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE); }
+
+// Names and system errors are other people's text.
+std::string OneLine(std::string text) {
+  std::ranges::replace_if(text, [](unsigned char c) { return c < 0x20 || c == 0x7f; }, ' ');
+  return text;
+}
+
+}  // namespace
+
+Runtime::Runtime(Options options, Stats& stats)
+    : options_(std::move(options)),
+      stats_(stats),
+      plans_(kMaxPlans),
+      programs_(kMaxPrograms),
+      wide_programs_(kMaxWidePrograms),
+      weights_({.total_bytes = MemoryBytes() / 4, .older_bytes = 0, .older_count = 0}),
+      tapes_({.total_bytes = MemoryBytes() / 2,
+              .older_bytes = kMaxOlderTapeBytes,
+              .older_count = kMaxOlderTapes}) {}
+
+const Runtime::Backend& Runtime::Open() {
+  using Choice = Options::Choice;
+  std::lock_guard lock(open_mutex_);
+  if (backend_) return *backend_;
+
+  Backend backend;
+  std::string why_not;
+  const bool may_exist = kOnMac || !options_.system_root.empty();
+  if (options_.device == Choice::kAne || (options_.device == Choice::kAuto && may_exist)) {
+    try {
+      backend.device = OpenAppleDevice(options_.system_root);
+    } catch (const DeviceError& error) {
+      why_not = std::string("the Neural Engine is not available: ") + error.what();
+    }
+  }
+  if (!backend.device && options_.device == Choice::kAne) {
+    throw DeviceError(DeviceError::Step::kOpen, "JAX_ANE_DEVICE=ane, but " + why_not);
+  }
+
+  if (backend.device) {
+    backend.blas = std::make_shared<Blas>(AcceleratePath(options_.system_root));
+    backend.description = "the Neural Engine (chip " + backend.device->chip() + ")";
+  } else {
+    backend.blas = std::make_shared<Blas>(kOnMac ? AcceleratePath("") : options_.openblas_path);
+    backend.device = OpenEmulator(options_.chip, backend.blas);
+    backend.description = "the Neural Engine emulator on the CPU (chip " + backend.device->chip() + ")";
+    if (!why_not.empty()) backend.description += ", because " + OneLine(why_not);
+  }
+  backend.pool = std::make_unique<SurfacePool>(*backend.device, MemoryBytes() / 3, stats_.live_surfaces);
+  if (options_.device == Choice::kAuto) AnnounceOnce("device", "using " + backend.description);
+  return backend_.emplace(std::move(backend));
+}
+
+std::shared_ptr<const Plan> Runtime::PlanFor(const std::string& key, const std::string& text) {
+  return plans_.Get(key, [&] { return std::make_shared<const Plan>(ParsePlan(text)); });
+}
+
+std::shared_ptr<Executable> Runtime::ProgramFor(const std::string& name, const std::string& mil) {
+  return programs_.Get(mil, [&] { return Load({name, mil, ""}); });
+}
+
+// The only place where a program reaches the device.
+std::shared_ptr<Executable> Runtime::Load(const ProgramSource& source) {
+  std::shared_ptr<Executable> program = device().Load(source);
+  ++stats_.compiles;
+  return program;
+}
+
+std::shared_ptr<const WideProgram> Runtime::WideProgramFor(const std::string& name, const std::string& mil) {
+  return wide_programs_.Get(
+      mil, [&] { return std::make_shared<const WideProgram>(ProgramSource{name, mil, ""}, Open().blas); });
+}
+
+void Runtime::AnnounceOnce(const std::string& topic, const std::string& message) {
+  std::lock_guard lock(announce_mutex_);
+  if (announced_.insert(topic).second) std::fprintf(stderr, "jax_ane: %s\n", OneLine(message).c_str());
+}
+
+}  // namespace ane

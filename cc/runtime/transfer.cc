@@ -1,0 +1,262 @@
+#include "runtime/transfer.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+#include "base/half.h"
+#include "base/parallel.h"
+#include "device/device.h"
+
+namespace ane {
+namespace {
+
+// Generous bounds under which no index can overflow.
+constexpr int64_t kMaxExtent = int64_t{1} << 24, kMaxElements = int64_t{1} << 36;
+constexpr int64_t kElementsPerPiece = 1 << 15;
+
+void CheckTile(const Tile& tile) {
+  CheckSlot(tile.slot());
+  const auto within = [](int64_t number, int64_t limit) { return number >= 0 && number <= limit; };
+  if (!within(tile.rows, tile.slot_rows) || !within(tile.columns, tile.slot_columns) ||
+      !within(tile.offset, kMaxElements) || !within(tile.channel_stride, kMaxElements) ||
+      !within(tile.row_stride, kMaxElements)) {
+    throw std::invalid_argument("a window does not fit its slot");
+  }
+}
+
+int64_t CountElements(const Layout& layout) {
+  int64_t count = 0;
+  for (const Tile& tile : layout) count += tile.channels * tile.rows * tile.columns;
+  return count;
+}
+
+size_t RowBytes(int64_t columns, Format format) {
+  return format == Format::kHalf ? RowStrideBytes(columns) : columns * sizeof(float);
+}
+
+// One row of a slot. Its first `count` elements pair with those of the buffer from `index` on.
+struct Row {
+  size_t tile;
+  int64_t position;  // Among all the slot's rows.
+  int64_t index;
+  size_t count;  // Zero below the window.
+};
+
+std::byte* Address(const Storage& storage, const Layout& layout, const Row& row) {
+  return static_cast<std::byte*>(storage.bases[row.tile]) +
+         row.position * RowBytes(layout[row.tile].slot_columns, storage.format);
+}
+
+// Calls `visit(row, scratch)` for every row of every slot, and merges the results in a fixed order.
+template <class Visit>
+Measurement ForEachRow(const Layout& layout, Visit visit) {
+  struct Piece {
+    size_t tile;
+    int64_t begin, end;
+    Measurement measured;
+  };
+  std::vector<Piece> pieces;
+  for (size_t i = 0; i < layout.size(); ++i) {
+    const int64_t rows = layout[i].channels * layout[i].slot_rows;
+    const int64_t grain = std::max<int64_t>(1, kElementsPerPiece / layout[i].slot_columns);
+    for (int64_t at = 0; at < rows; at += grain) pieces.push_back({i, at, std::min(rows, at + grain), {}});
+  }
+  ParallelFor(pieces.size(), [&](size_t i) {
+    Piece& piece = pieces[i];
+    const Tile& tile = layout[piece.tile];
+    std::vector<float> scratch;
+    Measurement measured;
+    int64_t c = piece.begin / tile.slot_rows, r = piece.begin % tile.slot_rows;
+    for (int64_t position = piece.begin; position < piece.end; ++position) {
+      const int64_t index = tile.offset + c * tile.channel_stride + r * tile.row_stride;
+      const size_t count = r < tile.rows ? tile.columns : 0;
+      measured.Merge(visit(Row{piece.tile, position, count ? index : 0, count}, scratch));
+      if (++r == tile.slot_rows) r = 0, ++c;
+    }
+    piece.measured = measured;
+  });
+  Measurement total;
+  for (const Piece& piece : pieces) total.Merge(piece.measured);
+  return total;
+}
+
+// The row's elements as float32, in place or in `scratch`.
+const float* Widen(const Buffer& from, const Row& row, std::vector<float>& scratch) {
+  if (from.type == Buffer::Type::kF32) return from.as<float>() + row.index;
+  scratch.resize(row.count);
+  if (from.type == Buffer::Type::kF16) {
+    HalfToFloat(from.as<Half>() + row.index, scratch.data(), row.count);
+  } else if (from.type == Buffer::Type::kBF16) {
+    std::transform(from.as<uint16_t>() + row.index, from.as<uint16_t>() + row.index + row.count,
+                   scratch.data(), [](uint32_t bits) { return std::bit_cast<float>(bits << 16); });
+  } else {
+    std::transform(from.as<uint8_t>() + row.index, from.as<uint8_t>() + row.index + row.count, scratch.data(),
+                   [](uint8_t truth) { return truth ? 1.0f : 0.0f; });
+  }
+  return scratch.data();
+}
+
+// A power of two as two factors, since it may lie outside float32's range while its products do not.
+struct Scale {
+  explicit Scale(int exponent) {
+    const int near = std::clamp(exponent, -100, 100);
+    first = std::ldexp(1.0f, near);
+    rest = std::ldexp(1.0f, std::clamp(exponent - near, -126, 127));
+  }
+  void Apply(const float* from, float* to, size_t count) const {
+    for (size_t i = 0; i < count; ++i) to[i] = from[i] * first * rest;
+  }
+  void Apply(const float* from, Half* to, size_t count, std::vector<float>& scratch) const {
+    if (rest == 1) return FloatToHalf(from, to, count, first);
+    scratch.resize(count);  // `from` may be here already.
+    Apply(from, scratch.data(), count);
+    FloatToHalf(scratch.data(), to, count);
+  }
+  Measurement Apply(const Half* from, float* to, size_t count) const {
+    const Measurement measured = HalfToFloatMeasured(from, to, count, first);
+    for (size_t i = 0; rest != 1 && i < count; ++i) to[i] *= rest;
+    return measured;
+  }
+
+  float first, rest;
+};
+
+std::optional<Magnitude> MagnitudeOf(const Measurement& measured, const Layout& layout) {
+  if (measured.non_finite) return std::nullopt;
+  const double peak = measured.peak, count = std::max<int64_t>(1, CountElements(layout));
+  // Exact sums obey these bounds; ones whose squares left float32's range may not.
+  return Magnitude{peak, std::clamp(std::sqrt(measured.sum_squares / count), peak / std::sqrt(count), peak)};
+}
+
+// Zeroes the row from the end of its window to the start of the next row.
+void Pad(const Storage& to, const Layout& layout, const Row& row) {
+  const size_t used = row.count * (to.format == Format::kHalf ? sizeof(Half) : sizeof(float));
+  const size_t all = RowBytes(layout[row.tile].slot_columns, to.format);
+  if (used < all) std::memset(Address(to, layout, row) + used, 0, all - used);
+}
+
+Measurement DrainHalves(const Half* stored, const Row& row, const Scale& scale, const Buffer* to) {
+  if (to && to->type == Buffer::Type::kF32)
+    return scale.Apply(stored, to->as<float>() + row.index, row.count);
+  if (to) std::copy_n(stored, row.count, to->as<Half>() + row.index);
+  return Measure(stored, row.count);
+}
+
+Measurement DrainFloats(const float* stored, const Row& row, const Scale& scale, const Buffer* to,
+                        std::vector<float>& scratch) {
+  if (to && to->type == Buffer::Type::kF32) {
+    scale.Apply(stored, to->as<float>() + row.index, row.count);
+  } else if (to) {
+    scale.Apply(stored, to->as<Half>() + row.index, row.count, scratch);
+  }
+  Measurement finite;
+  for (float value : std::span(stored, row.count)) {
+    if (std::isfinite(value)) finite.peak = std::max(finite.peak, std::abs(value));
+  }
+  return finite;
+}
+
+}  // namespace
+
+void CheckSlot(const Slot& slot) {
+  const auto fits = [](int64_t extent) { return extent >= 1 && extent <= kMaxExtent; };
+  if (!fits(slot.channels) || !fits(slot.rows) || !fits(slot.columns) ||
+      slot.channels * slot.rows > kMaxElements / slot.columns) {
+    throw std::invalid_argument("a slot is empty or too large");
+  }
+}
+
+Layout LayoutOf(const Plan& plan, const Transfer& transfer) {
+  Layout layout;
+  for (const Window& window : transfer.windows) {
+    const Slot& slot = plan.slots[window.slot];
+    layout.push_back({slot.channels, slot.rows, slot.columns, window.offset, window.channel_stride,
+                      window.row_stride, window.rows, window.columns});
+    CheckTile(layout.back());
+  }
+  return layout;
+}
+
+Layout LayoutOf(std::span<const int64_t> numbers) {
+  if (numbers.size() % 8 != 0) throw std::invalid_argument("a layout needs 8 numbers for each window");
+  Layout layout;
+  for (const int64_t* n = numbers.data(); n != numbers.data() + numbers.size(); n += 8) {
+    layout.push_back({n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7]});
+    CheckTile(layout.back());
+  }
+  return layout;
+}
+
+void CheckBuffer(const Buffer& buffer, const Layout& layout) {
+  if (buffer.type == Buffer::Type::kU32 || buffer.type == Buffer::Type::kOther) {
+    throw std::invalid_argument("expected f32, f16, bf16 or pred, got " + Describe({&buffer, 1}));
+  }
+  for (const Tile& tile : layout) {
+    const int64_t end = tile.offset + (tile.channels - 1) * tile.channel_stride +
+                        (tile.rows - 1) * tile.row_stride + tile.columns;
+    if (tile.rows > 0 && tile.columns > 0 && end > buffer.count()) {
+      throw std::invalid_argument("a window needs " + std::to_string(end) + " elements, got " +
+                                  Describe({&buffer, 1}));
+    }
+  }
+}
+
+size_t SlotBytes(const Slot& slot, Format format) {
+  return slot.channels * slot.rows * RowBytes(slot.columns, format);
+}
+
+size_t LayoutBytes(const Layout& layout, Format format) {
+  size_t size_bytes = 0;
+  for (const Tile& tile : layout) size_bytes += SlotBytes(tile.slot(), format);
+  return size_bytes;
+}
+
+std::optional<Magnitude> Measure(const Buffer& from, const Layout& layout) {
+  const Measurement measured = ForEachRow(layout, [&](const Row& row, std::vector<float>& scratch) {
+    return Measure(Widen(from, row, scratch), row.count);
+  });
+  return MagnitudeOf(measured, layout);
+}
+
+void Stage(const Buffer& from, const Layout& layout, int exponent, const Storage& to) {
+  const Scale scale(-exponent);
+  ForEachRow(layout, [&](const Row& row, std::vector<float>& scratch) {
+    const float* values = Widen(from, row, scratch);
+    if (to.format == Format::kHalf) {
+      scale.Apply(values, reinterpret_cast<Half*>(Address(to, layout, row)), row.count, scratch);
+    } else {
+      scale.Apply(values, reinterpret_cast<float*>(Address(to, layout, row)), row.count);
+    }
+    Pad(to, layout, row);
+    return Measurement{};
+  });
+}
+
+std::optional<Magnitude> MeasureAndStage(const Buffer& from, const Layout& layout, const Storage& to) {
+  const Measurement measured = ForEachRow(layout, [&](const Row& row, std::vector<float>& scratch) {
+    Half* halves = reinterpret_cast<Half*>(Address(to, layout, row));
+    Pad(to, layout, row);
+    return FloatToHalfMeasured(Widen(from, row, scratch), halves, row.count);
+  });
+  return MagnitudeOf(measured, layout);
+}
+
+double Drain(const Storage& from, const Layout& layout, int exponent, const Buffer* to) {
+  if (to && CountElements(layout) < to->count()) {
+    std::memset(to->data, 0, to->count() * (to->type == Buffer::Type::kF32 ? sizeof(float) : sizeof(Half)));
+  }
+  const Scale scale(exponent);
+  const Measurement measured = ForEachRow(layout, [&](const Row& row, std::vector<float>& scratch) {
+    const std::byte* stored = Address(from, layout, row);
+    return from.format == Format::kHalf
+               ? DrainHalves(reinterpret_cast<const Half*>(stored), row, scale, to)
+               : DrainFloats(reinterpret_cast<const float*>(stored), row, scale, to, scratch);
+  });
+  return measured.peak;
+}
+
+}  // namespace ane

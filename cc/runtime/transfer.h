@@ -1,0 +1,65 @@
+// Moves values between dense host buffers and slots, measuring them on the way.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "runtime/buffer.h"
+#include "runtime/plan.h"
+#include "runtime/ranges.h"
+
+namespace ane {
+
+// A window together with the shape of its slot, which makes it independent of any plan.
+struct Tile {
+  int64_t channels, slot_rows, slot_columns, offset, channel_stride, row_stride, rows, columns;
+
+  Slot slot() const { return {channels, slot_rows, slot_columns}; }
+  bool operator==(const Tile&) const = default;
+};
+using Layout = std::vector<Tile>;
+
+// These throw std::invalid_argument for a shape that is absurd, or a window that does not fit its slot.
+void CheckSlot(const Slot& slot);
+Layout LayoutOf(const Plan& plan, const Transfer& transfer);
+Layout LayoutOf(std::span<const int64_t> numbers);  // The fields of each tile in turn.
+
+// Throws std::invalid_argument unless the buffer can be staged or drained, and contains all the windows.
+void CheckBuffer(const Buffer& buffer, const Layout& layout);
+
+// How a slot lies in memory.
+enum class Format {
+  kHalf,  // Float16 with padded rows, for a device.
+  kWide,  // Dense float32, for the wide interpreter.
+};
+
+size_t SlotBytes(const Slot& slot, Format format);
+size_t LayoutBytes(const Layout& layout, Format format);
+
+// The memory of a layout's slots: one address for each tile.
+struct Storage {
+  Format format;
+  std::vector<void*> bases;
+};
+
+// Everything below is threaded, and gives the same bits for any number of threads.
+
+// Empty if any element is not finite.
+std::optional<Magnitude> Measure(const Buffer& from, const Layout& layout);
+
+// Writes `value / 2^exponent`, and zeros around the windows.
+void Stage(const Buffer& from, const Layout& layout, int exponent, const Storage& to);
+
+// Measure, and Stage at exponent 0 in Format::kHalf, in one pass over the buffer.
+std::optional<Magnitude> MeasureAndStage(const Buffer& from, const Layout& layout, const Storage& to);
+
+// Writes `stored * 2^exponent` to a float32 or float16 buffer, if there is one, and zeros outside the
+// windows. From Format::kHalf to float16 the bits are copied, and the exponent must be 0. Returns the largest
+// stored magnitude: for Format::kHalf, infinity if any element is not finite, and for Format::kWide, that of
+// the finite elements.
+double Drain(const Storage& from, const Layout& layout, int exponent, const Buffer* to);
+
+}  // namespace ane

@@ -1,0 +1,130 @@
+"""Connects the native runtime to XLA and to the environment, and reports on it."""
+
+import atexit
+import dataclasses
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from jax_ane import _native
+
+_lock = threading.Lock()
+_registered = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """What runs the kernels.
+
+    Attributes:
+      name: "ane" or "emulator".
+      chip: The chip that the device is or imitates: "m1" to "m5", or "portable".
+      description: One line for people.
+    """
+
+    name: str
+    chip: str
+    description: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """Running totals for this process. Subtract two to see what happened in between.
+
+    Attributes:
+      compiles: Programs compiled and loaded on the device.
+      dispatches: Evaluations on the device, retries included.
+      retries: Passes repeated at another scale because values had left float16's range.
+      recomputes: Backward calls that ran their forward pass again because its taps were gone.
+      weight_bytes_staged: Bytes of weights written to surfaces, padding included.
+      activation_bytes_moved: Bytes of all else written to or read from surfaces, padding included.
+      weight_grad_calls: dW products on the CPU.
+      device_seconds: Time in evaluations on the device.
+      staging_seconds: Time spent measuring, converting and copying to and from surfaces.
+      weight_grad_seconds: Time in dW products, which may overlap the other two.
+      fallbacks: Calls that ran on the CPU in float32 because the device could not run them.
+      nonfinite_calls: Calls that ran on the CPU in float32 because they received NaN or infinity.
+      live_surfaces: Surfaces that exist now, the pool's idle ones included.
+    """
+
+    compiles: int
+    dispatches: int
+    retries: int
+    recomputes: int
+    weight_bytes_staged: int
+    activation_bytes_moved: int
+    weight_grad_calls: int
+    device_seconds: float
+    staging_seconds: float
+    weight_grad_seconds: float
+    fallbacks: int
+    nonfinite_calls: int
+    live_surfaces: int
+
+    def __sub__(self, other: "Stats") -> "Stats":
+        return Stats(*(a - b for a, b in zip(dataclasses.astuple(self), dataclasses.astuple(other))))
+
+
+def _setting(variable: str, choices: Sequence[str], default: str) -> str:
+    value = os.environ.get(variable) or default
+    if value not in choices:
+        raise ValueError(f"{variable} must be one of {', '.join(choices)}; got {value!r}.")
+    return value
+
+
+def _system_root() -> str:
+    root = os.environ.get("JAX_ANE_SYSTEM_ROOT", "")
+    if root and not os.path.isdir(root):
+        raise ValueError(f"JAX_ANE_SYSTEM_ROOT must be a directory, or unset; got {root!r}.")
+    return root and os.path.abspath(root)
+
+
+def _openblas_path() -> str:
+    """Finds OpenBLAS without importing its package, which would load it and start its threads."""
+    if sys.platform == "darwin":
+        return ""
+    spec = importlib.util.find_spec("scipy_openblas32")
+    libraries = sorted(Path(spec.origin).parent.glob("lib/libscipy_openblas*.so")) if spec and spec.origin else []
+    if not libraries:
+        raise ImportError("jax_ane needs OpenBLAS on this system: pip install scipy-openblas32")
+    return str(libraries[0])
+
+
+def register() -> None:
+    """Reads the environment and registers the custom calls, once. Opens no device and starts no thread."""
+    global _registered
+    with _lock:
+        if _registered:
+            return
+        _native.configure(
+            device=_native.DeviceChoice[_setting("JAX_ANE_DEVICE", list(_native.DeviceChoice.__members__), "auto")],
+            chip=_setting("JAX_ANE_CHIP", _native.chip_names(), "portable"),
+            system_root=os.fsencode(_system_root()),
+            openblas_path=os.fsencode(_openblas_path()),
+        )
+        for name, handler in _native.handlers().items():
+            jax.ffi.register_ffi_target(name, handler, platform="cpu")
+        # Exit functions run in reverse, so this one runs before JAX's own takes XLA apart.
+        atexit.register(_native.drain)
+        _registered = True
+
+
+def device() -> Device:
+    """Opens the device that JAX_ANE_DEVICE asks for, if it is not open yet, and describes it.
+
+    Raises:
+      ValueError: An environment variable has a bad value.
+      RuntimeError: The device cannot be opened.
+    """
+    register()
+    return Device(*_native.open_device())
+
+
+def stats() -> Stats:
+    """Returns the running totals. JAX computes asynchronously, so wait for results before reading them."""
+    return Stats(**_native.stats())

@@ -1,0 +1,291 @@
+"""The custom calls, driven by a plan written out here so that no compiler stands between them and the tests."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_ane import _runtime
+from jax_ane._native import mil
+
+_runtime.register()
+
+TICKET = jax.ShapeDtypeStruct((2,), jnp.uint32)
+NO_TICKET = np.zeros(2, np.uint32)
+OBSERVED, SCALED, CONTRACTION = 0, 2, 5
+PAD = 32  # Every matrix lies in a slot of this many rows and columns.
+
+
+def plan_text(item):
+    """A tuple is a struct, and a list a vector."""
+    if isinstance(item, list):
+        return plan_text((len(item), *item))
+    return " ".join(map(plan_text, item)) if isinstance(item, tuple) else str(item)
+
+
+@functools.cache
+def programs():
+    raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class HalfProduct:
+    """y = (x[m, k] @ w[k, n]) / 2. Its backward call returns dy @ w.T / 2, and x and dy as float16 taps."""
+
+    m: int = 5
+    k: int = 7
+    n: int = 3
+    rescales: bool = True  # Whether the runtime may choose exponents.
+    gain: float = 3.0  # How far it expects the product to exceed its operands.
+
+    def attributes(self):
+        def transfer(buffer, value, slot, rows, columns):
+            return (buffer, value, [(slot, 0, 0, columns, rows, columns)])
+
+        def exponent(*variables):
+            return (0, [(variable, 1) for variable in variables])
+
+        m, k, n = self.m, self.k, self.n
+        # Slots: 0 x, 1 w, 2 y, 3 dy, 4 dx, and a scalar and a peak for each phase.
+        slots = [(1, PAD, PAD)] * 5 + [(1, 1, 1)] * 4
+        values = [
+            (OBSERVED, 0, 0, [], exponent(0), 0),  # x
+            (OBSERVED, 0, 0, [], exponent(1), -1),  # w
+            (CONTRACTION, 0, self.gain, [0, 1], exponent(0, 1), 0),  # x @ w
+            (SCALED, 0.5, 0.5, [2], exponent(0, 1), 0),  # y
+            (OBSERVED, 0, 0, [], exponent(2), 2),  # dy
+            (CONTRACTION, 0, self.gain, [4, 1], exponent(2, 1), 2),  # dy @ w.T
+            (SCALED, 0.5, 0.5, [5], exponent(2, 1), 2),  # dx
+        ]
+        variables = [(exponent(), 0), (exponent(), 0), (exponent(), 1)]
+        half = [(0.5, exponent())]
+        forward = ([0, 1, 5], [6, 2], [transfer(0, 1, 1, k, n)], [transfer(0, 0, 0, m, k)], [transfer(0, 3, 2, m, n)])
+        forward += ([], 5, half, 6, [2], [0] * self.rescales)
+        taps = [transfer(0, 6, 4, m, k), transfer(1, 0, 0, m, k), transfer(2, 4, 3, m, n)]
+        backward = ([3, 1, 7], [8, 4], [], [transfer(0, 4, 3, m, n)], taps, [], 7, half, 8, [5], [2] * self.rescales)
+        plan = plan_text((slots, values, variables, [forward, backward]))
+        key = hashlib.sha256(plan.encode()).hexdigest()
+        return {"key": key, "name": "half_product", "plan": plan, "forward_mil": programs()[0]}
+
+    def stage(self, w):
+        layout = np.array([1, PAD, PAD, 0, 0, self.n, self.k, self.n], np.int64)
+        return jax.ffi.ffi_call("jax_ane_stage", TICKET)(w, layout=layout)
+
+    def forward(self, x, w, ticket=NO_TICKET, **overrides):
+        results = (jax.ShapeDtypeStruct((self.m, self.n), jnp.float32), TICKET)
+        return jax.ffi.ffi_call("jax_ane_forward", results)(x, w, ticket, **self.attributes() | overrides)
+
+    def backward(self, x, w, ticket, tape, dy):
+        shapes = [(x.shape, jnp.float32), (x.shape, jnp.float16), (dy.shape, jnp.float16), ((3,), jnp.float32)]
+        call = jax.ffi.ffi_call("jax_ane_backward", [jax.ShapeDtypeStruct(*shape) for shape in shapes])
+        return call(x, w, ticket, tape, dy, backward_mil=programs()[1], **self.attributes())
+
+    def step(self, x, w, dy):
+        """Returns y, dx and dw."""
+        ticket = self.stage(w)
+        y, tape = self.forward(x, w, ticket)
+        dx, x_tap, dy_tap, factors = self.backward(x, w, ticket, tape, dy)
+        return y, dx, weight_grad(x_tap[None], dy_tap[None], factors[1] * factors[2] / 2, w.shape)[0]
+
+    def arguments(self, seed=0):
+        rng = np.random.default_rng(seed)
+        shapes = [(self.m, self.k), (self.k, self.n), (self.m, self.n)]
+        return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def weight_grad(a, b, scale, shape, a_is_km=True, b_is_kn=True):
+    call = jax.ffi.ffi_call("jax_ane_weight_grad", jax.ShapeDtypeStruct((len(a), *shape), jnp.float32))
+    return call(a, b, jnp.float32(scale), a_is_km=a_is_km, b_is_kn=b_is_kn)
+
+
+def reference(x, w, dy):
+    x, w, dy = (np.asarray(a).astype(np.float64) for a in (x, w, dy))
+    with np.errstate(invalid="ignore"):
+        return x @ w / 2, dy @ w.T / 2, x.T @ dy / 2
+
+
+def assert_close(actual, expected):
+    """Three float16 roundings of 2**-11 each stay well below this."""
+    for a, e in zip(actual, expected, strict=True):
+        assert np.linalg.norm(np.asarray(a, np.float64) - e) <= 2e-3 * np.linalg.norm(e)
+
+
+def counted(function, *args):
+    before = _runtime.stats()
+    results = jax.block_until_ready(function(*args))
+    return results, _runtime.stats() - before
+
+
+def run_python(code, **environment):
+    """Runs the code in a new process, after importing this module as `t`."""
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("JAX_ANE_")}
+    prelude = f"import sys; sys.path.insert(0, {os.path.dirname(__file__)!r}); import jax, test_runtime as t\n"
+    command = [sys.executable, "-c", prelude + textwrap.dedent(code)]
+    return subprocess.run(command, env=clean | environment, capture_output=True, text=True, timeout=120)
+
+
+KERNEL = HalfProduct()
+STEP = jax.jit(KERNEL.step)
+
+
+def test_a_step_stages_its_weight_once_and_keeps_its_tape():
+    for seed in range(2):
+        arguments = KERNEL.arguments(seed)
+        results, spent = counted(STEP, *arguments)
+        assert_close(results, reference(*arguments))
+        assert (spent.dispatches, spent.recomputes, spent.weight_grad_calls) == (2, 0, 1)
+        assert spent.weight_bytes_staged == 2 * PAD * PAD
+    assert (spent.compiles, spent.live_surfaces) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "scales", [(1e6, 1, 1), (1e-9, 1, 1), (1, 1e-7, 1), (1, 1e6, 1), (1, 1, 1e-12), (1, 1, 0), (1e-33, 1, 1e33)]
+)
+def test_values_far_outside_float16_stay_on_the_device(scales):
+    arguments = [a * np.float32(scale) for a, scale in zip(KERNEL.arguments(), scales)]
+    results, spent = counted(STEP, *arguments)
+    assert_close(results, reference(*arguments))
+    assert spent.fallbacks == 0
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.bool_])
+def test_other_dtypes(dtype):
+    arguments = [np.maximum(a, 0).astype(dtype) for a in KERNEL.arguments()]
+    assert_close(STEP(*arguments), reference(*arguments))
+
+
+def test_an_overflow_is_retried():
+    kernel = HalfProduct(k=32, gain=0.01)
+    x, w, dy = kernel.arguments()
+    x, w = np.full_like(x, 100), np.full_like(w, 30)
+    (y, _), spent = counted(kernel.forward, x, w)
+    assert_close([y], reference(x, w, dy)[:1])
+    assert spent.retries >= 1 and spent.dispatches == 1 + spent.retries and spent.fallbacks == 0
+
+
+def test_misses_cost_time_and_change_no_bit():
+    x, w, dy = KERNEL.arguments()
+    _, tape = KERNEL.forward(x, w)
+    other_tape = HalfProduct(gain=2.0).forward(2 * x, w)[1]
+    other_layout = HalfProduct(k=3, n=7).stage(w).block_until_ready()
+    expected, spent = counted(KERNEL.backward, x, w, NO_TICKET, tape, dy)
+    assert spent.recomputes == 0
+    for ticket, missing in [(NO_TICKET, tape), (NO_TICKET, other_tape), (other_layout, NO_TICKET)]:
+        results, spent = counted(KERNEL.backward, x, w, ticket, missing, dy)
+        assert spent.recomputes == 1
+        jax.tree.map(np.testing.assert_array_equal, results, expected)
+
+
+def test_unconsumed_tapes_are_bounded():
+    forward = jax.jit(KERNEL.forward)
+    x, w, _ = KERNEL.arguments()
+    many = lambda: [forward(x, w) for _ in range(300)]
+    counted(many)
+    assert counted(many)[1].live_surfaces == 0
+
+
+@pytest.mark.parametrize("position", range(3))
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_non_finite_values_come_out_and_leave_the_rest_right(position, poison):
+    arguments = KERNEL.arguments()
+    arguments[2] *= 1e-9
+    arguments[position][1, 2] = poison
+    results, spent = counted(STEP, *arguments)
+    assert (spent.nonfinite_calls, spent.fallbacks) == (1 if position == 2 else 2, 0)
+    for actual, expected in zip(results, reference(*arguments)):
+        finite = np.isfinite(expected)
+        np.testing.assert_array_equal(np.isfinite(actual), finite)
+        assert_close([actual[finite]], [expected[finite]])
+
+
+def test_what_no_scale_fits_falls_back():
+    kernel = HalfProduct(rescales=False)
+    x, w, dy = kernel.arguments()
+    results, spent = counted(kernel.step, x * 1e6, w, dy)
+    assert_close(results, reference(x * 1e6, w, dy))
+    assert spent.fallbacks == 2
+
+
+def test_threads_share_a_kernel():
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda seed: jax.block_until_ready(STEP(*KERNEL.arguments(seed))), range(64)))
+    for seed, result in enumerate(results):
+        assert_close(result, reference(*KERNEL.arguments(seed)))
+
+
+def test_more_programs_than_a_chip_can_load():
+    x, w, dy = KERNEL.arguments()
+    texts = [programs()[0] + "\n" * (i + 1) for i in range(140)]
+    results, spent = counted(jax.jit(lambda: [KERNEL.forward(x, w, forward_mil=text)[0] for text in texts]))
+    assert spent.compiles == len(texts)
+    assert_close(results, reference(x, w, dy)[:1] * len(texts))
+
+
+@pytest.mark.parametrize("a_is_km", [False, True])
+@pytest.mark.parametrize("b_is_kn", [False, True])
+def test_weight_grad(a_is_km, b_is_kn):
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((2, 9, 5)).astype(np.float16), rng.standard_normal((2, 9, 4), np.float32)
+    actual = weight_grad(a if a_is_km else a.mT, b if b_is_kn else b.mT, 0.25, (5, 4), a_is_km, b_is_kn)
+    np.testing.assert_allclose(actual, a.mT.astype(np.float32) @ b / 4, atol=1e-5)
+
+
+def test_join_passes_aliased_operands_through():
+    x, w, _ = KERNEL.arguments()
+    call = jax.ffi.ffi_call("jax_ane_join", jax.ShapeDtypeStruct(x.shape, x.dtype), input_output_aliases={0: 0})
+    np.testing.assert_array_equal(jax.jit(call)(x, w), x)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x, w: KERNEL.forward(x[1:], w), r"kernel half_product.*needs 35 elements, got f32\[4,7\]"),
+        (lambda x, w: KERNEL.forward(x.astype(np.int32), w), "expected f32, f16, bf16 or pred"),
+        (lambda x, w: KERNEL.forward(x, w, w), "expected a ticket"),
+        (lambda x, w: KERNEL.forward(x, w, key="short", plan="1 1 1"), "malformed plan"),
+        (lambda x, w: KERNEL.forward(x, w, forward_mil="nonsense"), "kernel half_product"),
+        (lambda x, w: HalfProduct(m=PAD + 1).forward(x, w), "does not fit its slot"),
+        (lambda x, w: KERNEL.stage(w[1:]), "needs 21 elements"),
+        (lambda x, w: weight_grad(x[None], w[None], 1, (7, 3)), "do not multiply"),
+    ],
+)
+def test_a_wrong_call_is_an_error_and_the_next_one_works(call, message):
+    x, w, dy = KERNEL.arguments()
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(call(x, w))
+    assert_close(STEP(x, w, dy), reference(x, w, dy))
+
+
+@pytest.mark.parametrize("variable", ["JAX_ANE_DEVICE", "JAX_ANE_CHIP", "JAX_ANE_SYSTEM_ROOT"])
+def test_a_bad_setting_is_named(variable, monkeypatch):
+    monkeypatch.setattr(_runtime, "_registered", False)
+    monkeypatch.setenv(variable, "bogus")
+    with pytest.raises(ValueError, match=f"{variable} must be .* got 'bogus'"):
+        _runtime.register()
+
+
+def test_a_process_announces_once_and_exits_with_work_in_flight():
+    done = run_python("""
+        x, w, dy = t.KERNEL.arguments()
+        for _ in range(2):
+            jax.block_until_ready(t.STEP(x * float("nan"), w, dy))
+            jax.block_until_ready(t.HalfProduct(rescales=False).step(x * 1e6, w, dy))
+        jax.jit(lambda x: jax.lax.fori_loop(0, 3000, lambda _, x: x + 1e-3 * t.STEP(x, w, x[:, :3])[1], x))(x)
+    """)
+    lines = [line for line in done.stderr.splitlines() if line.startswith("jax_ane: ")]
+    assert done.returncode == 0, done.stderr
+    assert len(lines) == 3 and "using" in lines[0] and "NaN" in lines[1] and "half_product" in lines[2]
+
+
+def test_asking_for_an_absent_engine_fails(tmp_path):
+    done = run_python("t._runtime.device()", JAX_ANE_DEVICE="ane", JAX_ANE_SYSTEM_ROOT=str(tmp_path))
+    assert "JAX_ANE_DEVICE=ane, but the Neural Engine is not available" in done.stderr
