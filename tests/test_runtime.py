@@ -34,7 +34,17 @@ def plan_text(item):
 
 @functools.cache
 def programs():
-    raise NotImplementedError
+    """The forward and the backward MIL: a product, its peak, and the product times a scalar."""
+
+    def program(transposed):
+        b = mil.Builder()
+        x, w = b.input("i0", (1, 1, PAD, PAD)), b.input("i1", (1, 1, PAD, PAD))
+        product = b.op("matmul", x=x, y=w, transpose_x=False, transpose_y=transposed)
+        b.output("o0", b.op("reduce_max", x=b.op("abs", x=product), axes=[2, 3], keep_dims=True))
+        b.output("o1", b.op("mul", x=product, y=b.input("i2", (1, 1, 1, 1))))
+        return b.text()
+
+    return program(False), program(True)
 
 
 @dataclasses.dataclass(frozen=True)
