@@ -15,24 +15,24 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-Buffer::Type TypeOf(ffi::DataType type) {
+Array::Type TypeOf(ffi::DataType type) {
   switch (type) {
     case ffi::F32:
-      return Buffer::Type::kF32;
+      return Array::Type::kF32;
     case ffi::F16:
-      return Buffer::Type::kF16;
+      return Array::Type::kF16;
     case ffi::BF16:
-      return Buffer::Type::kBF16;
+      return Array::Type::kBF16;
     case ffi::PRED:
-      return Buffer::Type::kPred;
+      return Array::Type::kPred;
     case ffi::U32:
-      return Buffer::Type::kU32;
+      return Array::Type::kU32;
     default:
-      return Buffer::Type::kOther;
+      return Array::Type::kOther;
   }
 }
 
-Buffer Borrow(const ffi::AnyBuffer& buffer) {
+Array Borrow(const ffi::AnyBuffer& buffer) {
   const auto shape = buffer.dimensions();
   return {TypeOf(buffer.element_type()), buffer.untyped_data(), {shape.begin(), shape.end()}};
 }
@@ -67,7 +67,7 @@ ffi::Future Enqueue(Lane& lane, const char* what, std::string_view name, ffi::Re
   ffi::Future future(promise);
   const auto title = [&] { return what + std::string(name); };
   const ffi::Error error = Guarded(title, [&] {
-    std::vector<Buffer> operands, results;
+    std::vector<Array> operands, results;
     for (size_t i = 0; i < args.size(); ++i) operands.push_back(Borrow(Unwrap(args.get<ffi::AnyBuffer>(i))));
     for (size_t i = 0; i < rets.size(); ++i) results.push_back(Borrow(*Unwrap(rets.get<ffi::AnyBuffer>(i))));
     lane.Submit([promise, subject = title(), call = make(), operands = std::move(operands),
@@ -87,9 +87,8 @@ ffi::Future Enqueue(Lane& lane, const char* what, std::string_view name, ffi::Re
 ffi::Future OnStage(ffi::RunId run, ffi::Span<const int64_t> numbers, ffi::RemainingArgs args,
                     ffi::RemainingRets rets) {
   return Enqueue(Dispatcher::Get().host_lane, "staging a weight", "", args, rets, [&] {
-    return
-        [run, layout = LayoutOf({numbers.begin(), numbers.size()})](
-            Runtime& runtime, Buffers in, Buffers out) { StageCall(runtime, run.run_id, layout, in, out); };
+    return [run, layout = LayoutOf({numbers.begin(), numbers.size()})](
+               Runtime& runtime, Arrays in, Arrays out) { StageCall(runtime, run.run_id, layout, in, out); };
   });
 }
 
@@ -102,7 +101,7 @@ Kernel Copy(std::string_view key, std::string_view name, std::string_view plan, 
 ffi::Future OnForward(ffi::RunId run, std::string_view key, std::string_view name, std::string_view plan,
                       std::string_view forward_mil, ffi::RemainingArgs args, ffi::RemainingRets rets) {
   return Enqueue(Dispatcher::Get().kernel_lane, "forward pass of kernel ", name, args, rets, [&] {
-    return [run, kernel = Copy(key, name, plan, forward_mil, "")](Runtime& runtime, Buffers in, Buffers out) {
+    return [run, kernel = Copy(key, name, plan, forward_mil, "")](Runtime& runtime, Arrays in, Arrays out) {
       ForwardCall(runtime, run.run_id, kernel, in, out);
     };
   });
@@ -113,15 +112,14 @@ ffi::Future OnBackward(std::string_view key, std::string_view name, std::string_
                        ffi::RemainingRets rets) {
   return Enqueue(Dispatcher::Get().kernel_lane, "backward pass of kernel ", name, args, rets, [&] {
     return [kernel = Copy(key, name, plan, forward_mil, backward_mil)](
-               Runtime& runtime, Buffers in, Buffers out) { BackwardCall(runtime, kernel, in, out); };
+               Runtime& runtime, Arrays in, Arrays out) { BackwardCall(runtime, kernel, in, out); };
   });
 }
 
 ffi::Future OnWeightGrad(bool a_is_km, bool b_is_kn, ffi::RemainingArgs args, ffi::RemainingRets rets) {
   return Enqueue(Dispatcher::Get().host_lane, "weight gradient", "", args, rets, [&] {
-    return [=](Runtime& runtime, Buffers in, Buffers out) {
-      WeightGradCall(runtime, a_is_km, b_is_kn, in, out);
-    };
+    return
+        [=](Runtime& runtime, Arrays in, Arrays out) { WeightGradCall(runtime, a_is_km, b_is_kn, in, out); };
   });
 }
 

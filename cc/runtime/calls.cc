@@ -11,36 +11,36 @@
 namespace ane {
 namespace {
 
-void CheckCount(const char* what, Buffers buffers, size_t expected) {
+void CheckCount(const char* what, Arrays buffers, size_t expected) {
   if (buffers.size() == expected) return;
   throw std::invalid_argument("expected " + std::to_string(expected) + " " + what + ", got " +
                               std::to_string(buffers.size()));
 }
 
-void CheckTicket(const Buffer& buffer) {
-  if (buffer.type == Buffer::Type::kU32 && buffer.count() == 2) return;
+void CheckTicket(const Array& buffer) {
+  if (buffer.type == Array::Type::kU32 && buffer.count() == 2) return;
   throw std::invalid_argument("expected a ticket, u32[2], got " + Describe({&buffer, 1}));
 }
 
-Ticket ReadTicket(const Buffer& buffer) {
+Ticket ReadTicket(const Array& buffer) {
   CheckTicket(buffer);
   Ticket ticket;
   std::memcpy(&ticket, buffer.data, sizeof ticket);
   return ticket;
 }
 
-void WriteTicket(Ticket ticket, const Buffer& buffer) { std::memcpy(buffer.data, &ticket, sizeof ticket); }
+void WriteTicket(Ticket ticket, const Array& buffer) { std::memcpy(buffer.data, &ticket, sizeof ticket); }
 
-void CheckBuffers(const Plan& plan, const std::vector<Transfer>& transfers, Buffers buffers) {
-  for (const Transfer& transfer : transfers) CheckBuffer(buffers[transfer.buffer], LayoutOf(plan, transfer));
+void CheckArrays(const Plan& plan, const std::vector<Transfer>& transfers, Arrays buffers) {
+  for (const Transfer& transfer : transfers) CheckArray(buffers[transfer.buffer], LayoutOf(plan, transfer));
 }
 
-void CheckResults(const Plan& plan, const Phase& phase, Buffers results, bool allow_half) {
-  for (const Buffer& result : results) {
-    if (result.type == Buffer::Type::kF32 || (allow_half && result.type == Buffer::Type::kF16)) continue;
+void CheckResults(const Plan& plan, const Phase& phase, Arrays results, bool allow_half) {
+  for (const Array& result : results) {
+    if (result.type == Array::Type::kF32 || (allow_half && result.type == Array::Type::kF16)) continue;
     throw std::invalid_argument("cannot write a result of " + Describe({&result, 1}));
   }
-  CheckBuffers(plan, phase.results, results);
+  CheckArrays(plan, phase.results, results);
 }
 
 size_t CountForwardOperands(const Plan& plan) {
@@ -48,17 +48,16 @@ size_t CountForwardOperands(const Plan& plan) {
 }
 
 // Checks and sorts the forward call's operands, with which `operands` begins. The call refers to `tickets`.
-PhaseCall BindForward(const Plan& plan, const Kernel& kernel, Buffers operands,
-                      std::vector<Ticket>& tickets) {
+PhaseCall BindForward(const Plan& plan, const Kernel& kernel, Arrays operands, std::vector<Ticket>& tickets) {
   const Phase& phase = plan.phases[0];
   const size_t inputs = phase.operands.size(), weights = phase.weights.size();
-  for (const Buffer& ticket : operands.subspan(inputs + weights, weights))
+  for (const Array& ticket : operands.subspan(inputs + weights, weights))
     tickets.push_back(ReadTicket(ticket));
   const PhaseCall call{
       phase,   kernel.name, kernel.forward_mil, operands.first(inputs), operands.subspan(inputs, weights),
       tickets, {}};
-  CheckBuffers(plan, phase.operands, call.operands);
-  CheckBuffers(plan, phase.weights, call.weights);
+  CheckArrays(plan, phase.operands, call.operands);
+  CheckArrays(plan, phase.weights, call.weights);
   return call;
 }
 
@@ -98,11 +97,11 @@ Ticket KeepTape(Runtime& runtime, RunId run, const Kernel& kernel, const std::sh
 
 }  // namespace
 
-void StageCall(Runtime& runtime, RunId run, const Layout& layout, Buffers operands, Buffers results) {
+void StageCall(Runtime& runtime, RunId run, const Layout& layout, Arrays operands, Arrays results) {
   CheckCount("operands", operands, 1);
   CheckCount("results", results, 1);
-  const Buffer& weight = operands[0];
-  CheckBuffer(weight, layout);
+  const Array& weight = operands[0];
+  CheckArray(weight, layout);
   CheckTicket(results[0]);
 
   // Evicting first frees the surfaces of the weight's previous values for its new ones.
@@ -113,7 +112,7 @@ void StageCall(Runtime& runtime, RunId run, const Layout& layout, Buffers operan
   WriteTicket(runtime.weights().Put(run, size_bytes, StageWeight(runtime, weight, layout)), results[0]);
 }
 
-void ForwardCall(Runtime& runtime, RunId run, const Kernel& kernel, Buffers operands, Buffers results) {
+void ForwardCall(Runtime& runtime, RunId run, const Kernel& kernel, Arrays operands, Arrays results) {
   const std::shared_ptr<const Plan> plan = runtime.PlanFor(kernel.key, kernel.plan);
   const bool taped = plan->phases.size() == 2;
   CheckCount("operands", operands, CountForwardOperands(*plan));
@@ -135,7 +134,7 @@ void ForwardCall(Runtime& runtime, RunId run, const Kernel& kernel, Buffers oper
   if (taped) WriteTicket(tape, results.back());
 }
 
-void BackwardCall(Runtime& runtime, const Kernel& kernel, Buffers operands, Buffers results) {
+void BackwardCall(Runtime& runtime, const Kernel& kernel, Arrays operands, Arrays results) {
   const std::shared_ptr<const Plan> plan = runtime.PlanFor(kernel.key, kernel.plan);
   if (plan->phases.size() != 2) throw std::invalid_argument("the plan has no backward phase");
   const Phase& phase = plan->phases[1];
@@ -146,10 +145,10 @@ void BackwardCall(Runtime& runtime, const Kernel& kernel, Buffers operands, Buff
   const PhaseCall forward = BindForward(*plan, kernel, operands, tickets);
   const PhaseCall backward{phase, kernel.name, kernel.backward_mil, operands.subspan(tape_index + 1),
                            {},    {},          results.first(count)};
-  CheckBuffers(*plan, phase.operands, backward.operands);
+  CheckArrays(*plan, phase.operands, backward.operands);
   CheckResults(*plan, phase, backward.results, /*allow_half=*/true);
-  const Buffer& factors = results.back();
-  if (factors.type != Buffer::Type::kF32 || factors.count() != static_cast<int64_t>(count)) {
+  const Array& factors = results.back();
+  if (factors.type != Array::Type::kF32 || factors.count() != static_cast<int64_t>(count)) {
     throw std::invalid_argument("expected an f32 factor for each result, got " + Describe({&factors, 1}));
   }
 

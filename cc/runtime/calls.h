@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "runtime/buffer.h"
+#include "runtime/array.h"
 #include "runtime/runtime.h"
 
 namespace ane {
@@ -16,21 +16,21 @@ struct Kernel {
   std::string plan, forward_mil, backward_mil;
 };
 
-using Buffers = std::span<const Buffer>;
+using Arrays = std::span<const Array>;
 
 // Operands: a weight. Results: a ticket, u32[2], for its values in that layout.
-void StageCall(Runtime& runtime, RunId run, const Layout& layout, Buffers operands, Buffers results);
+void StageCall(Runtime& runtime, RunId run, const Layout& layout, Arrays operands, Arrays results);
 
 // Operands: the forward phase's operands, its weights, and a ticket for each weight.
 // Results: the phase's results in float32 and, if the plan has a backward phase, a ticket for the tape.
-void ForwardCall(Runtime& runtime, RunId run, const Kernel& kernel, Buffers operands, Buffers results);
+void ForwardCall(Runtime& runtime, RunId run, const Kernel& kernel, Arrays operands, Arrays results);
 
 // Operands: those of the forward call, the tape's ticket, and the backward phase's operands.
 // Results: the phase's results, in float32 or float16, and f32[results]: the factor that makes each one real.
-void BackwardCall(Runtime& runtime, const Kernel& kernel, Buffers operands, Buffers results);
+void BackwardCall(Runtime& runtime, const Kernel& kernel, Arrays operands, Arrays results);
 
 // Operands: a [B, K, M] (or [B, M, K]) and b [B, K, N] (or [B, N, K]), each float16 or float32, and f32[]
 // scale. Results: f32[B, M, N], the sum over K times the scale.
-void WeightGradCall(Runtime& runtime, bool a_is_km, bool b_is_kn, Buffers operands, Buffers results);
+void WeightGradCall(Runtime& runtime, bool a_is_km, bool b_is_kn, Arrays operands, Arrays results);
 
 }  // namespace ane

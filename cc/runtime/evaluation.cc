@@ -5,9 +5,9 @@
 #include <cstring>
 #include <deque>
 #include <limits>
-#include <new>
 #include <stdexcept>
 
+#include "base/buffer.h"
 #include "base/half.h"
 
 namespace ane {
@@ -22,19 +22,15 @@ constexpr int kTopBinade = 14;           // The highest from which nothing does.
 // A wide slot. These are rare, so they are not pooled.
 class HostSurface : public Surface {
  public:
-  explicit HostSurface(size_t size_bytes) : size_(size_bytes), data_(operator new(size_bytes, kAlignment)) {}
-  ~HostSurface() override { operator delete(data_, kAlignment); }
-  HostSurface(const HostSurface&) = delete;
-  HostSurface& operator=(const HostSurface&) = delete;
+  explicit HostSurface(size_t size_bytes) : size_(size_bytes) {}
 
   size_t size_bytes() const override { return size_; }
-  void* Lock(Access) override { return data_; }
+  void* Lock(Access) override { return memory_.Reserve<std::byte>(size_); }
   void Unlock(Access) noexcept override {}
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
   size_t size_;
-  void* data_;
+  Buffer memory_;
 };
 
 // Storage whose surfaces stay locked for its life.
@@ -63,8 +59,7 @@ size_t ChannelBytes(const Slot& slot, Format format) {
 
 }  // namespace
 
-std::shared_ptr<const StagedWeight> StageWeight(Runtime& runtime, const Buffer& weight,
-                                                const Layout& layout) {
+std::shared_ptr<const StagedWeight> StageWeight(Runtime& runtime, const Array& weight, const Layout& layout) {
   SurfacePool& pool = runtime.pool();
   Stopwatch stopwatch(runtime.stats().staging_ns);
   std::vector<SharedSurface> surfaces;
@@ -232,11 +227,11 @@ void Evaluation::DrainResults(const PhaseCall& call, Peaks& peaks) {
   Stopwatch stopwatch(runtime_.stats().staging_ns);
   factors_.assign(call.phase.results.size(), 1);
   for (const Transfer& transfer : call.phase.results) {
-    const Buffer* result = call.results.empty() ? nullptr : &call.results[transfer.buffer];
+    const Array* result = call.results.empty() ? nullptr : &call.results[transfer.buffer];
     const Layout layout = LayoutOf(plan_, transfer);
     const LockedStorage storage(SurfacesOf(transfer, slots_), format_, Access::kRead);
     int exponent = ranges_.ExponentOf(transfer.value);
-    if (result && result->type == Buffer::Type::kF16) {
+    if (result && result->type == Array::Type::kF16) {
       // The result keeps the exponent at which it is stored, or from float32 gets one that suits it.
       int kept = exponent;
       if (const double peak = format_ == Format::kWide ? Drain(storage, layout, 0, nullptr) : 0; peak > 0) {

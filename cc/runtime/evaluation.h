@@ -7,22 +7,22 @@
 #include <string>
 #include <vector>
 
-#include "runtime/buffer.h"
+#include "runtime/array.h"
 #include "runtime/runtime.h"
 
 namespace ane {
 
 // Converts a weight into pooled surfaces.
-std::shared_ptr<const StagedWeight> StageWeight(Runtime& runtime, const Buffer& weight, const Layout& layout);
+std::shared_ptr<const StagedWeight> StageWeight(Runtime& runtime, const Array& weight, const Layout& layout);
 
-// One phase with its buffers, which have passed CheckBuffer. Each list is indexed by Transfer::buffer.
+// One phase with its buffers, which have passed CheckArray. Each list is indexed by Transfer::buffer.
 struct PhaseCall {
   const Phase& phase;
   const std::string& name;
   const std::string& mil;
-  std::span<const Buffer> operands, weights;
+  std::span<const Array> operands, weights;
   std::span<const Ticket> tickets;  // One for each weight.
-  std::span<const Buffer> results;  // Empty if nobody wants them.
+  std::span<const Array> results;   // Empty if nobody wants them.
 };
 
 enum class Outcome {
@@ -49,7 +49,7 @@ class Evaluation {
   // An operand or a weight.
   struct Input {
     const Transfer& transfer;
-    const Buffer& buffer;
+    const Array& buffer;
     Counter& bytes_staged;
     double peak;
     std::optional<int> exponent;  // At which its slots now hold it.

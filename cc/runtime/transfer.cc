@@ -85,12 +85,12 @@ Measurement ForEachRow(const Layout& layout, Visit visit) {
 }
 
 // The row's elements as float32, in place or in `scratch`.
-const float* Widen(const Buffer& from, const Row& row, std::vector<float>& scratch) {
-  if (from.type == Buffer::Type::kF32) return from.as<float>() + row.index;
+const float* Widen(const Array& from, const Row& row, std::vector<float>& scratch) {
+  if (from.type == Array::Type::kF32) return from.as<float>() + row.index;
   scratch.resize(row.count);
-  if (from.type == Buffer::Type::kF16) {
+  if (from.type == Array::Type::kF16) {
     HalfToFloat(from.as<Half>() + row.index, scratch.data(), row.count);
-  } else if (from.type == Buffer::Type::kBF16) {
+  } else if (from.type == Array::Type::kBF16) {
     std::transform(from.as<uint16_t>() + row.index, from.as<uint16_t>() + row.index + row.count,
                    scratch.data(), [](uint32_t bits) { return std::bit_cast<float>(bits << 16); });
   } else {
@@ -139,16 +139,15 @@ void Pad(const Storage& to, const Layout& layout, const Row& row) {
   if (used < all) std::memset(Address(to, layout, row) + used, 0, all - used);
 }
 
-Measurement DrainHalves(const Half* stored, const Row& row, const Scale& scale, const Buffer* to) {
-  if (to && to->type == Buffer::Type::kF32)
-    return scale.Apply(stored, to->as<float>() + row.index, row.count);
+Measurement DrainHalves(const Half* stored, const Row& row, const Scale& scale, const Array* to) {
+  if (to && to->type == Array::Type::kF32) return scale.Apply(stored, to->as<float>() + row.index, row.count);
   if (to) std::copy_n(stored, row.count, to->as<Half>() + row.index);
   return Measure(stored, row.count);
 }
 
-Measurement DrainFloats(const float* stored, const Row& row, const Scale& scale, const Buffer* to,
+Measurement DrainFloats(const float* stored, const Row& row, const Scale& scale, const Array* to,
                         std::vector<float>& scratch) {
-  if (to && to->type == Buffer::Type::kF32) {
+  if (to && to->type == Array::Type::kF32) {
     scale.Apply(stored, to->as<float>() + row.index, row.count);
   } else if (to) {
     scale.Apply(stored, to->as<Half>() + row.index, row.count, scratch);
@@ -191,8 +190,8 @@ Layout LayoutOf(std::span<const int64_t> numbers) {
   return layout;
 }
 
-void CheckBuffer(const Buffer& buffer, const Layout& layout) {
-  if (buffer.type == Buffer::Type::kU32 || buffer.type == Buffer::Type::kOther) {
+void CheckArray(const Array& buffer, const Layout& layout) {
+  if (buffer.type == Array::Type::kU32 || buffer.type == Array::Type::kOther) {
     throw std::invalid_argument("expected f32, f16, bf16 or pred, got " + Describe({&buffer, 1}));
   }
   for (const Tile& tile : layout) {
@@ -215,14 +214,14 @@ size_t LayoutBytes(const Layout& layout, Format format) {
   return size_bytes;
 }
 
-std::optional<Magnitude> Measure(const Buffer& from, const Layout& layout) {
+std::optional<Magnitude> Measure(const Array& from, const Layout& layout) {
   const Measurement measured = ForEachRow(layout, [&](const Row& row, std::vector<float>& scratch) {
     return Measure(Widen(from, row, scratch), row.count);
   });
   return MagnitudeOf(measured, layout);
 }
 
-void Stage(const Buffer& from, const Layout& layout, int exponent, const Storage& to) {
+void Stage(const Array& from, const Layout& layout, int exponent, const Storage& to) {
   const Scale scale(-exponent);
   ForEachRow(layout, [&](const Row& row, std::vector<float>& scratch) {
     const float* values = Widen(from, row, scratch);
@@ -236,7 +235,7 @@ void Stage(const Buffer& from, const Layout& layout, int exponent, const Storage
   });
 }
 
-std::optional<Magnitude> MeasureAndStage(const Buffer& from, const Layout& layout, const Storage& to) {
+std::optional<Magnitude> MeasureAndStage(const Array& from, const Layout& layout, const Storage& to) {
   const Measurement measured = ForEachRow(layout, [&](const Row& row, std::vector<float>& scratch) {
     Half* halves = reinterpret_cast<Half*>(Address(to, layout, row));
     Pad(to, layout, row);
@@ -245,9 +244,9 @@ std::optional<Magnitude> MeasureAndStage(const Buffer& from, const Layout& layou
   return MagnitudeOf(measured, layout);
 }
 
-double Drain(const Storage& from, const Layout& layout, int exponent, const Buffer* to) {
+double Drain(const Storage& from, const Layout& layout, int exponent, const Array* to) {
   if (to && CountElements(layout) < to->count()) {
-    std::memset(to->data, 0, to->count() * (to->type == Buffer::Type::kF32 ? sizeof(float) : sizeof(Half)));
+    std::memset(to->data, 0, to->count() * (to->type == Array::Type::kF32 ? sizeof(float) : sizeof(Half)));
   }
   const Scale scale(exponent);
   const Measurement measured = ForEachRow(layout, [&](const Row& row, std::vector<float>& scratch) {

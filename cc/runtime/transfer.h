@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/buffer.h"
+#include "runtime/array.h"
 #include "runtime/plan.h"
 #include "runtime/ranges.h"
 
@@ -28,7 +28,7 @@ Layout LayoutOf(const Plan& plan, const Transfer& transfer);
 Layout LayoutOf(std::span<const int64_t> numbers);  // The fields of each tile in turn.
 
 // Throws std::invalid_argument unless the buffer can be staged or drained, and contains all the windows.
-void CheckBuffer(const Buffer& buffer, const Layout& layout);
+void CheckArray(const Array& buffer, const Layout& layout);
 
 // How a slot lies in memory.
 enum class Format {
@@ -48,18 +48,18 @@ struct Storage {
 // Everything below is threaded, and gives the same bits for any number of threads.
 
 // Empty if any element is not finite.
-std::optional<Magnitude> Measure(const Buffer& from, const Layout& layout);
+std::optional<Magnitude> Measure(const Array& from, const Layout& layout);
 
 // Writes `value / 2^exponent`, and zeros around the windows.
-void Stage(const Buffer& from, const Layout& layout, int exponent, const Storage& to);
+void Stage(const Array& from, const Layout& layout, int exponent, const Storage& to);
 
 // Measure, and Stage at exponent 0 in Format::kHalf, in one pass over the buffer.
-std::optional<Magnitude> MeasureAndStage(const Buffer& from, const Layout& layout, const Storage& to);
+std::optional<Magnitude> MeasureAndStage(const Array& from, const Layout& layout, const Storage& to);
 
 // Writes `stored * 2^exponent` to a float32 or float16 buffer, if there is one, and zeros outside the
 // windows. From Format::kHalf to float16 the bits are copied, and the exponent must be 0. Returns the largest
 // stored magnitude: for Format::kHalf, infinity if any element is not finite, and for Format::kWide, that of
 // the finite elements.
-double Drain(const Storage& from, const Layout& layout, int exponent, const Buffer* to);
+double Drain(const Storage& from, const Layout& layout, int exponent, const Array* to);
 
 }  // namespace ane

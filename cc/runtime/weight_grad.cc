@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <stdexcept>
 #include <vector>
 
@@ -8,27 +7,27 @@
 namespace ane {
 namespace {
 
-bool IsStack(const Buffer& buffer) {
-  return buffer.shape.size() == 3 && (buffer.type == Buffer::Type::kF32 || buffer.type == Buffer::Type::kF16);
+bool IsStack(const Array& buffer) {
+  return buffer.shape.size() == 3 && (buffer.type == Array::Type::kF32 || buffer.type == Array::Type::kF16);
 }
 
-Matrix MatrixAt(const Buffer& stack, int64_t index, bool transposed) {
+Matrix MatrixAt(const Array& stack, int64_t index, bool transposed) {
   const size_t stride = stack.shape[2], start = index * stack.shape[1] * stride;
-  return stack.type == Buffer::Type::kF32 ? Matrix(stack.as<float>() + start, stride, transposed)
-                                          : Matrix(stack.as<Half>() + start, stride, transposed);
+  return stack.type == Array::Type::kF32 ? Matrix(stack.as<float>() + start, stride, transposed)
+                                         : Matrix(stack.as<Half>() + start, stride, transposed);
 }
 
 }  // namespace
 
-void WeightGradCall(Runtime& runtime, bool a_is_km, bool b_is_kn, Buffers operands, Buffers results) {
+void WeightGradCall(Runtime& runtime, bool a_is_km, bool b_is_kn, Arrays operands, Arrays results) {
   if (operands.size() != 3 || !IsStack(operands[0]) || !IsStack(operands[1]) ||
-      operands[2].type != Buffer::Type::kF32 || operands[2].count() != 1 || results.size() != 1) {
+      operands[2].type != Array::Type::kF32 || operands[2].count() != 1 || results.size() != 1) {
     throw std::invalid_argument("expected two f16 or f32 arrays of rank 3, an f32 scale and one result");
   }
-  const Buffer &a = operands[0], &b = operands[1], &c = results[0];
+  const Array &a = operands[0], &b = operands[1], &c = results[0];
   const int64_t batch = a.shape[0], k = a.shape[a_is_km ? 1 : 2];
   const int64_t m = a.shape[a_is_km ? 2 : 1], n = b.shape[b_is_kn ? 2 : 1];
-  if (b.shape[0] != batch || b.shape[b_is_kn ? 1 : 2] != k || c.type != Buffer::Type::kF32 ||
+  if (b.shape[0] != batch || b.shape[b_is_kn ? 1 : 2] != k || c.type != Array::Type::kF32 ||
       c.shape != std::vector{batch, m, n}) {
     throw std::invalid_argument("the operands do not multiply to " + Describe(results));
   }
@@ -36,10 +35,7 @@ void WeightGradCall(Runtime& runtime, bool a_is_km, bool b_is_kn, Buffers operan
   const Blas& blas = runtime.blas();
   Stopwatch stopwatch(runtime.stats().weight_grad_ns);
   ++runtime.stats().weight_grad_calls;
-  if (k == 0 || c.count() == 0) {
-    std::fill_n(c.as<float>(), c.count(), 0.0f);
-    return;
-  }
+  if (c.count() == 0) return;
   std::vector<Product> products;
   for (int64_t i = 0; i < batch; ++i) {
     products.push_back({.m = static_cast<size_t>(m),

@@ -10,7 +10,7 @@
 
 namespace ane {
 
-struct Buffer {
+struct Array {
   enum class Type { kF32, kF16, kBF16, kPred, kU32, kOther };
 
   Type type;
@@ -25,10 +25,10 @@ struct Buffer {
 };
 
 // For messages: "f32[2,3], pred[4]".
-inline std::string Describe(std::span<const Buffer> buffers) {
+inline std::string Describe(std::span<const Array> buffers) {
   static constexpr const char* kNames[] = {"f32", "f16", "bf16", "pred", "u32", "unsupported"};
   std::string text;
-  for (const Buffer& buffer : buffers) {
+  for (const Array& buffer : buffers) {
     if (!text.empty()) text += ", ";
     text += kNames[static_cast<int>(buffer.type)];
     text += '[';
