@@ -100,10 +100,10 @@ Outcome Evaluation::Run(const PhaseCall& call) {
     std::memset(lock.data<void>(), 0, SlotBytes(plan_.slots[slot], format_));
   }
   for (;; ++runtime_.stats().retries) {
-    Peaks peaks;
-    FillInputs(inputs, peaks);
+    if (!FillInputs(inputs)) return Outcome::kOutOfRange;
     FillScalars(phase);
     if (!call.mil.empty()) format_ == Format::kHalf ? EvaluateOnDevice(call) : EvaluateWide(call);
+    Peaks peaks;
     DrainResults(call, peaks);
     if (format_ == Format::kWide) return Outcome::kDone;
     ReadPeaks(phase, peaks);
@@ -148,14 +148,13 @@ SharedSurface Evaluation::NewSlot(int slot) {
                                   : std::make_shared<HostSurface>(size_bytes);
 }
 
-// Stages the inputs whose slots do not hold them at their present exponents.
-void Evaluation::FillInputs(std::vector<Input>& inputs, Peaks& peaks) {
+// Stages the inputs whose slots do not hold them at their present exponents. Returns false if one overflows.
+bool Evaluation::FillInputs(std::vector<Input>& inputs) {
   Stopwatch stopwatch(runtime_.stats().staging_ns);
   for (Input& input : inputs) {
     const int exponent = ranges_.ExponentOf(input.transfer.value);
     // No program watches its own inputs, and it may well turn an infinite one into zero.
-    if (std::ldexp(input.peak, -exponent) >= kHalfOverflow)
-      peaks.push_back({input.transfer.value, kInfinity});
+    if (std::ldexp(input.peak, -exponent) >= kHalfOverflow) return false;
     if (input.exponent == exponent) continue;
 
     // Never in place: other calls may share a weight's surfaces.
@@ -166,6 +165,7 @@ void Evaluation::FillInputs(std::vector<Input>& inputs, Peaks& peaks) {
     input.exponent = exponent;
     if (format_ == Format::kHalf) input.bytes_staged += LayoutBytes(layout, format_);
   }
+  return true;
 }
 
 void Evaluation::FillScalars(const Phase& phase) {

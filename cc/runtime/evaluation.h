@@ -58,7 +58,7 @@ class Evaluation {
 
   bool Observe(const PhaseCall& call, std::vector<Input>& inputs);
   SharedSurface NewSlot(int slot);
-  void FillInputs(std::vector<Input>& inputs, Peaks& peaks);
+  bool FillInputs(std::vector<Input>& inputs);
   void FillScalars(const Phase& phase);
   void EvaluateOnDevice(const PhaseCall& call);
   void EvaluateWide(const PhaseCall& call);
