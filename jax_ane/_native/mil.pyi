@@ -6,7 +6,6 @@ from typing import Literal
 import numpy as np
 
 _Dialect = Literal["1.3", "1.0"]
-_Argument = Value | Sequence[Value] | bool | int | float | str | Sequence[int] | np.ndarray | np.generic
 
 class Value:
     """An input of a builder, or the result of one of its operations. Values sort in the order they were made."""
@@ -16,6 +15,8 @@ class Value:
     @property
     def dtype(self) -> str: ...
     def __lt__(self, other: Value, /) -> bool: ...
+
+_Argument = Value | Sequence[Value] | bool | int | float | str | Sequence[int] | np.ndarray | np.generic
 
 class Builder:
     def input(self, name: str, shape: Sequence[int], dtype: str = "fp16") -> Value: ...
