@@ -1,0 +1,123 @@
+"""A stand-in for the parts of macOS that the Apple driver uses, on GNU's Objective-C runtime.
+
+It checks the driver against what others report of Apple's libraries, and says nothing about Apple's hardware: its
+engine is our emulator. A test makes a `Mac` and runs a script on it, in a process of its own:
+
+    def test_something(tmp_path):
+        counts = standin.Mac(tmp_path).run("import jax_ane ...", fail_load=1)
+        assert counts["loads"] == 2
+
+Faults take the occasions on which they strike, as in 3, "1-2" or "2-":
+    fail_compile, fail_load, fail_evaluate, fail_unload, fail_surface, fail_lock; and, as Objective-C exceptions,
+    raise_compile, raise_load, raise_evaluate, raise_unload.
+Switches: virtual_machine, no_engine, no_reasons, no_attributes, wider_rows, reverse_order.
+Texts: brand, identifier, missing_class, changed_selector.
+Counters: compiles, purges, loads, unloads, requests, evaluations, sgemm_calls, sgemm_flops, violations, and
+    live_objects, live_pools, live_programs, live_references, live_surfaces, live_surface_bytes.
+
+To add one, call a function of control.h with a new name.
+"""
+
+import collections
+import ctypes
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+from .build import SYSTEM, build, missing_tools
+
+CHIP = "m4"
+BRAND = "Apple M4 Pro"
+
+
+def _require():
+    import pytest  # Scripts import this module too, and start faster without it.
+
+    if sys.platform != "linux":
+        pytest.skip("the stand-in for Apple's libraries runs on Linux only")
+    if reason := missing_tools():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def _openblas():
+    package = Path(importlib.util.find_spec("scipy_openblas32").origin).parent
+    return next(package.glob("lib/libscipy_openblas*.so"))
+
+
+class Mac:
+    """One imitated machine, kept in `folder`. Its processes share a temporary directory and the compiled programs.
+
+    Attributes:
+      root: The prefix of its libraries. Delete a link below it, and that library is missing.
+      temporary: Its NSTemporaryDirectory.
+      last: The `subprocess.CompletedProcess` of the latest run.
+    """
+
+    def __init__(self, folder):
+        _require()
+        self.folder = Path(folder)
+        self.root = shutil.copytree(build(), self.folder / "root", copy_function=os.symlink)
+        self.temporary = self.folder / "temporary"
+        self.temporary.mkdir(mode=0o700)
+        (self.folder / "compiled").mkdir()
+
+    def environment(self, **settings):
+        """The variables with which a process finds this machine."""
+        settings = {"brand": BRAND, "openblas": _openblas(), "cache": self.folder / "compiled", **settings}
+        return {
+            **os.environ,
+            **{f"STANDIN_{name.upper()}": str(value) for name, value in settings.items()},
+            "JAX_ANE_DEVICE": "ane",
+            "JAX_ANE_SYSTEM_ROOT": str(self.root),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")])),
+            "TMPDIR": str(self.temporary),
+        }
+
+    def run(self, script, *, env=None, timeout=300, **settings):
+        """Runs Python source in `folder`, and returns the counters as they stood when its processes ended.
+
+        Fails unless the script succeeds, misuses nothing and leaves no object, surface or file behind.
+        """
+        scratch = Path(tempfile.mkdtemp(dir=self.folder))
+        (scratch / "script.py").write_text(textwrap.dedent(script))
+        (scratch / "report").touch()
+        self.last = result = subprocess.run(
+            [sys.executable, "-X", "faulthandler", scratch / "script.py"],
+            env=self.environment(report=scratch / "report", **settings) | (env or {}),
+            cwd=self.folder,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert result.returncode == 0, f"status {result.returncode}\n{result.stdout}{result.stderr}"
+        totals = collections.Counter()
+        for line in (scratch / "report").read_text().splitlines():
+            totals.update(json.loads(line))
+        left = {name: n for name, n in totals.items() if n and name.startswith(("live_", "violations"))}
+        assert not left, f"{left}\n{result.stderr}"
+        files = sorted(path.name for path in self.temporary.iterdir())
+        assert not files, f"left in the temporary directory: {files}"
+        return totals
+
+
+def _controls():
+    return ctypes.CDLL(os.path.join(os.environ["JAX_ANE_SYSTEM_ROOT"], SYSTEM))
+
+
+def counts():
+    """Inside a script: the counters now."""
+    read = _controls().standin_counts
+    read.restype = ctypes.c_char_p
+    return collections.Counter(json.loads(read()))
+
+
+def configure(**settings):
+    """Inside a script: changes settings. None removes one, and a fault's occasions count from here."""
+    for name, value in settings.items():
+        _controls().standin_set(name.encode(), None if value is None else str(value).encode())

@@ -1,0 +1,236 @@
+// `_ANEInMemoryModel`. The system's cache of compiled programs is a directory, so that processes share it.
+#include "engine.h"
+#include "framework.h"
+
+enum { kMaxBuffers = 255, kMinSurfaceBytes = 49152, kPageBytes = 16384 };
+
+static NSString* const kEngineDomain = @"com.apple.appleneuralengine";
+static NSString* const kCompilerDomain = @"com.apple.appleneuralengine.compiler";
+static NSString* const kUnderlyingErrorKey = @"NSUnderlyingError";  // GNUstep spells it otherwise.
+
+static NSError* NewError(NSString* domain, NSInteger code, NSString* text, NSError* cause) {
+  NSDictionary* details = [NSDictionary
+      dictionaryWithObjectsAndKeys:text, NSLocalizedDescriptionKey, cause, kUnderlyingErrorKey, nil];
+  return [NSError errorWithDomain:domain code:code userInfo:details];
+}
+
+static BOOL Fail(NSError** error, NSError* reason) {
+  if (error && !standin_setting("no_reasons")) *error = reason;
+  return NO;
+}
+
+static BOOL FailWithStatus(NSError** error, int status, const char* text) {
+  return Fail(error,
+              NewError(kEngineDomain, 8, [NSString stringWithFormat:@"status=0x%x: %s", status, text], nil));
+}
+
+// Checks the arguments that every step takes, and raises the fault named `fault`.
+static void Begin(const char* fault, unsigned qos, NSDictionary* options) {
+  if (qos > 63) standin_violation("the quality of service is out of range");
+  RequireClass(options, [NSDictionary class], "the options");
+  if (standin_fault(fault)) [NSException raise:NSInternalInconsistencyException format:@"injected %s", fault];
+}
+
+// As long as the SHA-256 that it stands for.
+static NSString* Digest(NSData* data) {
+  unsigned long long hash = 14695981039346656037ULL;
+  const unsigned char* bytes = [data bytes];
+  for (NSUInteger i = 0, size = [data length]; i < size; ++i) hash = (hash ^ bytes[i]) * 1099511628211ULL;
+  return [NSString stringWithFormat:@"%064llX", hash];
+}
+
+static NSData* Contents(NSString* directory, NSString* file) {
+  NSString* path = [directory stringByAppendingPathComponent:file];
+  return [[NSFileManager defaultManager] fileExistsAtPath:path] ? [NSData dataWithContentsOfFile:path] : nil;
+}
+
+static EngineSource Source(NSData* text, NSData* blobs) {
+  return (EngineSource){[text bytes], [blobs bytes], [text length], [blobs length]};
+}
+
+static void SetNumber(NSMutableDictionary* entry, NSString* key, long value) {
+  [entry setObject:[NSNumber numberWithLong:value] forKey:key];
+}
+
+@interface _ANEInMemoryModel : StandinObject {
+  _ANEInMemoryModelDescriptor* descriptor;
+  NSString* identifier;
+  EngineProgram* program;  // Null unless loaded.
+  BOOL reversed;           // Binds in the opposite of the sorted order, and says so.
+}
+@end
+
+@implementation _ANEInMemoryModel
++ (id)inMemoryModelWithDescriptor:(_ANEInMemoryModelDescriptor*)descriptor {
+  RequireClass(descriptor, [_ANEInMemoryModelDescriptor class], "the descriptor");
+  _ANEInMemoryModel* model = [[self new] autorelease];
+  model->descriptor = [descriptor retain];
+  model->identifier = [[NSString alloc]
+      initWithFormat:@"%@_%@_%@", Digest(descriptor->text), Digest(descriptor->blobs), Digest(nil)];
+  model->reversed = standin_setting("reverse_order") != NULL;
+  return model;
+}
+
+- (void)dealloc {
+  if (program) standin_violation("a model was freed while it was loaded");
+  [descriptor release];
+  [identifier release];
+  [super dealloc];
+}
+
+- (NSString*)hexStringIdentifier {
+  const char* forced = standin_setting("identifier");
+  return forced ? [NSString stringWithUTF8String:forced] : identifier;
+}
+
+- (NSString*)localModelPath {
+  return [NSTemporaryDirectory() stringByAppendingPathComponent:identifier];
+}
+
+- (NSString*)cachePath {
+  return [[NSString stringWithUTF8String:standin_setting("cache")] stringByAppendingPathComponent:identifier];
+}
+
+- (BOOL)compiledModelExists {
+  return [[NSFileManager defaultManager] fileExistsAtPath:[self cachePath]];
+}
+
+- (void)purgeCompiledModel {
+  standin_add("purges", 1);
+  [[NSFileManager defaultManager] removeItemAtPath:[self cachePath] error:NULL];
+}
+
+- (BOOL)stagedFilesMatch {
+  NSString* directory = [self localModelPath];
+  NSData* blobs = Contents(directory, @"weights/weight.bin");
+  return [Contents(directory, @"model.mil") isEqual:descriptor->text] &&
+         descriptor->weight_files == (blobs ? 1 : 0) && (!blobs || [blobs isEqual:descriptor->blobs]);
+}
+
+- (BOOL)compileWithQoS:(unsigned)qos options:(NSDictionary*)options error:(NSError**)error {
+  static long compiling;
+  Begin("raise_compile", qos, options);
+  standin_add("compiles", 1);
+  if (__sync_add_and_fetch(&compiling, 1) > 1) standin_violation("two programs were compiled at once");
+  const char* rejection = standin_fault("fail_compile")
+                              ? "injected fail_compile"
+                              : engine_compile(Source(descriptor->text, descriptor->blobs));
+  __sync_sub_and_fetch(&compiling, 1);
+  // Last, so that another process has had its chance to disturb the files.
+  if (![self stagedFilesMatch]) {
+    return Fail(error, NewError(kEngineDomain, 10, @"verifyBundleAtPath: invalid model", nil));
+  }
+  if (rejection) {
+    NSError* cause =
+        NewError(kCompilerDomain, 1, [NSString stringWithFormat:@"InvalidMILProgram: %s", rejection], nil);
+    return Fail(error, NewError(kCompilerDomain, 1, @"_ANECompiler : ANECCompile() FAILED", cause));
+  }
+  return [[NSData data] writeToFile:[self cachePath] atomically:NO];
+}
+
+- (BOOL)loadWithQoS:(unsigned)qos options:(NSDictionary*)options error:(NSError**)error {
+  Begin("raise_load", qos, options);
+  standin_add("loads", 1);
+  if (program) standin_violation("a model was loaded twice");
+  if (standin_fault("fail_load")) return FailWithStatus(error, 0x20004, "injected fail_load");
+  if (![self compiledModelExists]) return FailWithStatus(error, 0x1, "the model is not compiled");
+  const char* failure = engine_load(Source(descriptor->text, descriptor->blobs), &program);
+  if (failure) {
+    return Fail(error,
+                NewError(kEngineDomain, 4, [NSString stringWithFormat:@"GetANEFModel: %s", failure], nil));
+  }
+  standin_add("live_programs", 1);
+  return YES;
+}
+
+- (BOOL)unloadWithQoS:(unsigned)qos error:(NSError**)error {
+  // The real one, too, deletes the directory, whoever is using it.
+  [[NSFileManager defaultManager] removeItemAtPath:[self localModelPath] error:NULL];
+  if (!program) return FailWithStatus(error, 0x1, "the model is not loaded");
+  engine_unload(program);
+  program = NULL;
+  standin_add("live_programs", -1);
+  standin_add("unloads", 1);
+  Begin("raise_unload", qos, [NSDictionary dictionary]);
+  return standin_fault("fail_unload") ? FailWithStatus(error, 0x1, "injected fail_unload") : YES;
+}
+
+- (size_t)portOfSymbol:(size_t)symbol side:(enum EngineSide)side {
+  return reversed ? engine_port_count(program, side) - 1 - symbol : symbol;
+}
+
+- (NSArray*)liveList:(enum EngineSide)side {
+  NSMutableArray* list = [NSMutableArray array];
+  for (size_t i = 0; i < engine_port_count(program, side); ++i) {
+    const EnginePort port = engine_port(program, side, [self portOfSymbol:i side:side]);
+    const long row = port.row_bytes + (standin_setting("wider_rows") ? 64 : 0);
+    NSString* symbol = [NSString stringWithFormat:side == kEngineInputs ? @"%s" : @"%s@output", port.name];
+    NSMutableDictionary* entry = [NSMutableDictionary dictionary];
+    [entry setObject:symbol forKey:@"Name"];
+    [entry setObject:symbol forKey:@"Symbol"];
+    SetNumber(entry, @"Batches", port.batches);
+    SetNumber(entry, @"Depth", port.depth);
+    SetNumber(entry, @"Channels", port.channels);
+    SetNumber(entry, @"Height", port.height);
+    SetNumber(entry, @"Width", port.width);
+    SetNumber(entry, @"Interleave", 1);
+    SetNumber(entry, @"RowStride", row);
+    SetNumber(entry, @"PlaneStride", row * port.height);
+    SetNumber(entry, @"DepthStride", row * port.height * port.channels);
+    SetNumber(entry, @"BatchStride", row * port.height * port.channels * port.depth);
+    [list addObject:entry];
+  }
+  return list;
+}
+
+- (NSDictionary*)modelAttributes {
+  if (!program || standin_setting("no_attributes")) return [NSDictionary dictionary];
+  NSArray *inputs = [self liveList:kEngineInputs], *outputs = [self liveList:kEngineOutputs];
+  NSDictionary* function =
+      [NSDictionary dictionaryWithObjectsAndKeys:inputs, @"LiveInputList", outputs, @"LiveOutputList",
+                                                 @"main", @"Name", nil];
+  NSDictionary* tables = [NSDictionary
+      dictionaryWithObjectsAndKeys:[inputs valueForKey:@"Symbol"], @"kANEFModelInputSymbolsArrayKey",
+                                   [outputs valueForKey:@"Symbol"], @"kANEFModelOutputSymbolsArrayKey", nil];
+  return [NSDictionary dictionaryWithObjectsAndKeys:[NSArray arrayWithObject:function], @"NetworkStatusList",
+                                                    tables, @"ANEFModelDescription", nil];
+}
+
+// Fills `memory`, by port, and returns what is wrong with that side of the request, if anything.
+- (const char*)bind:(_ANERequest*)request side:(enum EngineSide)side memory:(void**)memory {
+  const size_t count = engine_port_count(program, side);
+  if (count == 0 || count > kMaxBuffers || [request->surfaces[side] count] != count ||
+      [request->indices[side] count] != count) {
+    return "wrong number of surfaces";
+  }
+  for (size_t i = 0; i < count; ++i) {
+    StandinSurface* surface = ((_ANEIOSurfaceObject*)[request->surfaces[side] objectAtIndex:i])->surface;
+    const size_t symbol = [[request->indices[side] objectAtIndex:i] unsignedIntegerValue];
+    const size_t port = [self portOfSymbol:symbol side:side];
+    if (symbol >= count || memory[port]) return "wrong symbol index";
+    if (surface->size < kMinSurfaceBytes || surface->size % kPageBytes != 0 ||
+        surface->size < (size_t)engine_port(program, side, port).size_bytes) {
+      return "IOSurface smaller than the model expects";
+    }
+    if (surface->read_locks || surface->write_locks) return "IOSurface is locked";
+    memory[port] = surface->bytes;
+  }
+  return NULL;
+}
+
+- (BOOL)evaluateWithQoS:(unsigned)qos
+                options:(NSDictionary*)options
+                request:(_ANERequest*)request
+                  error:(NSError**)error {
+  Begin("raise_evaluate", qos, options);
+  RequireClass(request, [_ANERequest class], "the request");
+  standin_add("evaluations", 1);
+  if (!program) return FailWithStatus(error, 0x2, "the model is not loaded");
+  if (standin_fault("fail_evaluate")) return FailWithStatus(error, 0x1d, "injected fail_evaluate");
+  void *inputs[kMaxBuffers] = {}, *outputs[kMaxBuffers] = {};
+  const char* failure = [self bind:request side:kEngineInputs memory:inputs];
+  if (!failure) failure = [self bind:request side:kEngineOutputs memory:outputs];
+  if (!failure) failure = engine_evaluate(program, inputs, outputs);
+  return failure ? FailWithStatus(error, 0x1d, failure) : YES;
+}
+@end

@@ -1,0 +1,105 @@
+// libSystem: the machine's description, and the stand-in's controls.
+#include <cctype>
+#include <cerrno>
+#include <climits>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "control.h"
+
+namespace {
+
+struct Setting {
+  const char* value;
+  long occasions = 0;
+};
+
+// Never destroyed: the process may use the device until its very end.
+struct State {
+  std::recursive_mutex mutex;
+  std::map<std::string, long> counters;
+  std::map<std::string, Setting> settings;
+}& state = *new State;
+
+Setting& SettingNamed(const char* name) {
+  if (const auto found = state.settings.find(name); found != state.settings.end()) return found->second;
+  std::string variable = std::string("STANDIN_") + name;
+  for (char& c : variable) c = std::toupper(c);
+  return state.settings[name] = {std::getenv(variable.c_str())};
+}
+
+std::string Counts() {
+  std::lock_guard lock(state.mutex);
+  std::string json;
+  for (const auto& [name, count] : state.counters) {
+    json += (json.empty() ? "\"" : ", \"") + name + "\": " + std::to_string(count);
+  }
+  return "{" + json + "}";
+}
+
+// Runs after the static destructors of the libraries that use this one.
+__attribute__((destructor)) void Report() {
+  const char* path = standin_setting("report");
+  if (std::FILE* file = path ? std::fopen(path, "a") : nullptr) {
+    std::fprintf(file, "%s\n", Counts().c_str());
+    std::fclose(file);
+  }
+}
+
+}  // namespace
+
+void standin_add(const char* counter, long amount) {
+  std::lock_guard lock(state.mutex);
+  state.counters[counter] += amount;
+}
+
+const char* standin_counts() {
+  thread_local std::string json;
+  return (json = Counts()).c_str();
+}
+
+const char* standin_setting(const char* name) {
+  std::lock_guard lock(state.mutex);
+  return SettingNamed(name).value;
+}
+
+void standin_set(const char* name, const char* value) {
+  std::lock_guard lock(state.mutex);
+  state.settings[name] = {value ? strdup(value)
+                                : nullptr};  // Another thread may still be reading the old value.
+}
+
+int standin_fault(const char* name) {
+  std::lock_guard lock(state.mutex);
+  Setting& setting = SettingNamed(name);
+  if (!setting.value) return false;
+  char* rest;
+  const long first = std::strtol(setting.value, &rest, 10);
+  const long last = rest[0] != '-' ? first : rest[1] ? std::atol(rest + 1) : LONG_MAX;
+  ++setting.occasions;
+  return first <= setting.occasions && setting.occasions <= last;
+}
+
+void standin_violation(const char* what) {
+  std::fprintf(stderr, "stand-in: violation: %s\n", what);
+  standin_add("violations", 1);
+}
+
+extern "C" int sysctlbyname(const char* name, void* value, size_t* size, void*, size_t) {
+  const std::map<std::string, const char*> values = {{"machdep.cpu.brand_string", standin_setting("brand")},
+                                                     {"kern.osproductversion", "15.5"},
+                                                     {"kern.osversion", "standin"}};
+  const auto found = values.find(name);
+  const size_t needed = found != values.end() && found->second ? std::strlen(found->second) + 1 : 0;
+  if (!needed || (value && *size < needed)) {
+    errno = needed ? ENOMEM : ENOENT;
+    return -1;
+  }
+  if (value) std::memcpy(value, found->second, needed);
+  *size = needed;
+  return 0;
+}
