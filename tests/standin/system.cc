@@ -18,24 +18,30 @@ struct Setting {
   long occasions = 0;
 };
 
-// Never destroyed: the process may use the device until its very end.
 struct State {
   std::recursive_mutex mutex;
   std::map<std::string, long> counters;
   std::map<std::string, Setting> settings;
-}& state = *new State;
+};
+
+// GNUstep calls in before this library's constructors have run, and the device may do so until the very end.
+State& TheState() {
+  static State& state = *new State;
+  return state;
+}
 
 Setting& SettingNamed(const char* name) {
-  if (const auto found = state.settings.find(name); found != state.settings.end()) return found->second;
+  if (const auto found = TheState().settings.find(name); found != TheState().settings.end())
+    return found->second;
   std::string variable = std::string("STANDIN_") + name;
   for (char& c : variable) c = std::toupper(c);
-  return state.settings[name] = {std::getenv(variable.c_str())};
+  return TheState().settings[name] = {std::getenv(variable.c_str())};
 }
 
 std::string Counts() {
-  std::lock_guard lock(state.mutex);
+  std::lock_guard lock(TheState().mutex);
   std::string json;
-  for (const auto& [name, count] : state.counters) {
+  for (const auto& [name, count] : TheState().counters) {
     json += (json.empty() ? "\"" : ", \"") + name + "\": " + std::to_string(count);
   }
   return "{" + json + "}";
@@ -53,8 +59,8 @@ __attribute__((destructor)) void Report() {
 }  // namespace
 
 void standin_add(const char* counter, long amount) {
-  std::lock_guard lock(state.mutex);
-  state.counters[counter] += amount;
+  std::lock_guard lock(TheState().mutex);
+  TheState().counters[counter] += amount;
 }
 
 const char* standin_counts() {
@@ -63,18 +69,18 @@ const char* standin_counts() {
 }
 
 const char* standin_setting(const char* name) {
-  std::lock_guard lock(state.mutex);
+  std::lock_guard lock(TheState().mutex);
   return SettingNamed(name).value;
 }
 
 void standin_set(const char* name, const char* value) {
-  std::lock_guard lock(state.mutex);
-  state.settings[name] = {value ? strdup(value)
-                                : nullptr};  // Another thread may still be reading the old value.
+  std::lock_guard lock(TheState().mutex);
+  TheState().settings[name] = {value ? strdup(value)
+                                     : nullptr};  // Another thread may still be reading the old value.
 }
 
 int standin_fault(const char* name) {
-  std::lock_guard lock(state.mutex);
+  std::lock_guard lock(TheState().mutex);
   Setting& setting = SettingNamed(name);
   if (!setting.value) return false;
   char* rest;
