@@ -208,3 +208,26 @@ def test_files_of_a_killed_process_are_replaced(mac):
         assert counts()["compiles"] == 2
         """,
     )
+
+
+def test_loading_and_unloading_wait_for_whoever_is_staging_the_same_program(mac):
+    run(
+        mac,
+        """
+        import fcntl
+        from concurrent.futures import ThreadPoolExecutor, wait
+        from pathlib import Path
+
+        device = open_apple()
+        programs = [load(device)]
+        (entry,) = Path(os.environ["STANDIN_CACHE"]).iterdir()
+        theirs = Path(os.environ["TMPDIR"], entry.name)
+        for action in (programs.clear, lambda: check(load(device))):
+            with ThreadPoolExecutor() as threads, open(theirs.with_suffix(".lock"), "w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH)
+                theirs.mkdir()
+                ours = threads.submit(action)
+                assert not wait([ours], timeout=0.2).done and theirs.exists()
+            ours.result()
+        """,
+    )
