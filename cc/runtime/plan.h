@@ -1,8 +1,10 @@
-// What the compiler tells the runtime about a kernel: its programs, their surfaces, and how buffers map to them.
+// What the compiler tells the runtime about a kernel: its programs, their surfaces, and how buffers map to
+// them.
 //
 // A plan travels as text in the custom call's attributes, so an executable describes itself and can be cached
-// on disk. The text is the fields below in declaration order, as numbers separated by white space: a vector is its
-// length and then its items, a bool is 0 or 1, and an enum is its position. jax_ane/compiler/plan.py writes it.
+// on disk. The text is the fields below in declaration order, as numbers separated by white space: a vector
+// is its length and then its items, a bool is 0 or 1, and an enum is its position. jax_ane/compiler/plan.py
+// writes it.
 #pragma once
 
 #include <cstdint>
@@ -49,9 +51,11 @@ struct RangeValue {
     kFixed,     // About `peak` and `rms`.
     kScaled,    // The operand's times `peak` and `rms`.
     kSum,
-    kProduct,     // Elementwise.
+    kProduct,      // Elementwise.
     kContraction,  // Sums of `rms * rms` products.
-    kPower,       // The operand to the power of `peak`.
+    kPower,        // The operand to the power of `peak`.
+    kRescaled,     // The operand at another exponent. Nobody watches it: its peak follows from the operand's.
+    kSaturated,    // Likewise, for a function that takes infinity to its limit.
   };
   Rule rule;
   double peak, rms;
@@ -73,18 +77,21 @@ struct Scalar {
   Exponent exponent;
 };
 
-// One program and its traffic. Slots that the backward phase reads and does not fill come from the forward phase.
+// One program and its traffic. Slots that the backward phase reads and does not fill come from the forward
+// phase.
 struct Phase {
   std::vector<int> inputs, outputs;  // Slots, in binding order.
-  std::vector<Transfer> weights;     // Staged on their own, at an exponent that depends on their values alone.
-  std::vector<Transfer> operands;    // Staged in each call, at the exponent that Ranges chooses.
+  std::vector<Transfer> weights;   // Staged on their own, at an exponent that depends on their values alone.
+  std::vector<Transfer> operands;  // Staged in each call, at the exponent that Ranges chooses.
   std::vector<Transfer> results;
   std::vector<int> zeros;  // Input slots that hold only zeros.
   int scalar_slot;         // Element (i, 0, 0) holds scalars[i], and all else zero; -1 when there are none.
   std::vector<Scalar> scalars;
-  int peak_slot;  // Element (i, 0, 0) receives the largest stored magnitude of watched[i]; -1 when there are none.
+  int peak_slot;  // Element (i, 0, 0) receives the largest stored magnitude of watched[i]; -1 when there are
+                  // none.
   std::vector<int> watched;    // Values; one may appear several times.
   std::vector<int> variables;  // Chosen in this phase, in this order.
+  int end_value;               // Values from here on belong to a later phase.
 };
 
 struct Plan {

@@ -8,21 +8,24 @@
 namespace ane {
 namespace {
 
-// Where the highest estimated peak under one variable may lie, in binades, and the steps in which it is moved there.
+using Rule = RangeValue::Rule;
+
+// The binades in which the peaks under one variable should lie, and the steps in which they are moved there.
 struct Comfort {
   int low, high, step;
   int retry_below;  // A measured peak below this has lost too many small elements to underflow.
 };
 
-// Forward values move only when they must. Ordinary calls then use the same exponents whatever their data, so that
-// one row's bits do not depend on the other rows.
-constexpr Comfort kForward = {0, 12, 4, -6};
+// Forward values move only when they must. Ordinary calls then use the same exponents whatever their data, so
+// that one row's bits do not depend on the other rows.
+constexpr Comfort kForward = {-4, 12, 4, -7};
 // Cotangents have long tails, and some chips flush subnormals inside a product.
 constexpr Comfort kCotangent = {11, 12, 1, 3};
 
 constexpr int kMaxAttempts = 12;
 constexpr int kMaxRefinements = 3;  // Attempts after which an underflow is no reason to try again.
-constexpr int kOverflowGuess = 18;  // The binade in which an overflowed value is supposed to lie.
+constexpr int kOverflowGuess =
+    1 << 17;  // The supposed stored peak after a first overflow. It doubles each time.
 constexpr double kHalfMax = 65504;
 
 int FloorDivide(double a, int b) { return static_cast<int>(std::floor(a / b)); }
@@ -34,13 +37,20 @@ int FactorOf(const Exponent& exponent, int variable) {
   return 0;
 }
 
+// A constant that underflows beside the values that it is added to does no harm.
+bool IsConstant(const Plan& plan, const RangeValue& value) {
+  if (value.rule == Rule::kRescaled) return IsConstant(plan, plan.values[value.operands.front()]);
+  return value.rule == Rule::kFixed && value.operands.empty();
+}
+
 // Treats the operands as independent, with a few large elements each.
 Magnitude Apply(const RangeValue& value, const std::vector<Magnitude>& known) {
-  using Rule = RangeValue::Rule;
   if (value.operands.empty()) return {value.peak, value.rms};
   const Magnitude a = known[value.operands.front()], b = known[value.operands.back()];
   const double crossed = std::max(a.peak * b.rms, a.rms * b.peak);
   switch (value.rule) {
+    case Rule::kRescaled:
+    case Rule::kSaturated:
     case Rule::kScaled:
       return {a.peak * value.peak, a.rms * value.rms};
     case Rule::kSum: {
@@ -53,7 +63,8 @@ Magnitude Apply(const RangeValue& value, const std::vector<Magnitude>& known) {
     case Rule::kProduct:
       return {std::sqrt(crossed * a.peak * b.peak), a.rms * b.rms};
     case Rule::kContraction:
-      return {std::max(value.rms * std::min(a.peak * b.rms, a.rms * b.peak), std::sqrt(crossed * a.peak * b.peak)),
+      return {std::max(value.rms * std::min(a.peak * b.rms, a.rms * b.peak),
+                       std::sqrt(crossed * a.peak * b.peak)),
               value.rms * a.rms * b.rms};
     case Rule::kPower:
       if (a.rms == 0) return {};
@@ -98,37 +109,33 @@ double Ranges::ValueOf(const Scalar& scalar) const {
   return std::ldexp(scalar.coefficient, Evaluate(scalar.exponent));
 }
 
-void Ranges::Estimate() {
-  for (size_t i = 0; i < magnitudes_.size(); ++i) {
-    if (plan_->values[i].rule == RangeValue::Rule::kObserved) continue;
-    Magnitude& magnitude = magnitudes_[i] = Apply(plan_->values[i], magnitudes_);
-    if (const double peak = measured_peaks_[i]; peak >= 0) {
-      // A peak far above its estimate is usually a few outliers, which raise the rms less.
-      const double ratio = magnitude.peak > 0 ? peak / magnitude.peak : 0;
-      magnitude = {peak, ratio > 0 ? magnitude.rms * std::min(ratio, std::sqrt(ratio)) : peak / 4};
-    }
+void Ranges::Estimate(int value) {
+  if (plan_->values[value].rule == Rule::kObserved) return;
+  Magnitude& magnitude = magnitudes_[value] = Apply(plan_->values[value], magnitudes_);
+  if (const double peak = measured_peaks_[value]; peak >= 0) {
+    // A peak far above its estimate is usually a few outliers, which raise the rms less.
+    const double ratio = magnitude.peak > 0 ? peak / magnitude.peak : 0;
+    magnitude = {peak, ratio > 0 ? magnitude.rms * std::min(ratio, std::sqrt(ratio)) : peak / 4};
   }
 }
 
 void Ranges::ChooseVariables(const Phase& phase) {
-  Estimate();
+  for (int i = 0; i < std::ssize(magnitudes_); ++i) Estimate(i);
   for (int variable : phase.variables) {
     const RangeVariable& choice = plan_->variables[variable];
     const Comfort comfort = choice.is_cotangent ? kCotangent : kForward;
     variables_[variable] = Evaluate(choice.preferred);
-    // The fewest steps down that bring every value below `high`, and the fewest up that bring one above `low`.
-    int least = std::numeric_limits<int>::min(), most = least;
+    // Staying below `high` comes first, then reaching `low`, and then moving as little as possible.
+    int least = std::numeric_limits<int>::min(), most = 0;
     for (size_t i = 0; i < magnitudes_.size(); ++i) {
       const RangeValue& value = plan_->values[i];
       if (value.variable != variable || !std::isnormal(magnitudes_[i].peak)) continue;
       const double binade = std::log2(magnitudes_[i].peak) - Evaluate(value.exponent);
       const int step = comfort.step * std::max(1, FactorOf(value.exponent, variable));
       least = std::max(least, -FloorDivide(comfort.high - binade, step));
-      most = std::max(most, FloorDivide(binade - comfort.low, step));
+      if (!IsConstant(*plan_, value)) most = std::min(most, FloorDivide(binade - comfort.low, step));
     }
-    if (least != std::numeric_limits<int>::min()) {
-      variables_[variable] += comfort.step * std::max(least, std::min(most, 0));
-    }
+    variables_[variable] += comfort.step * std::max(least, most);
   }
 }
 
@@ -137,45 +144,58 @@ void Ranges::Choose(const Phase& phase) {
   ChooseVariables(phase);
 }
 
+bool Ranges::RescalingFailed(const RangeValue& value, double peak) const {
+  const int exponent = Evaluate(value.exponent);
+  const bool multiplier_fits =
+      ExponentOf(value.operands.front()) - exponent < 16 || IsConstant(*plan_, value);
+  return peak > 0 &&
+         (!multiplier_fits || (value.rule == Rule::kRescaled && std::ldexp(peak, -exponent) > kHalfMax));
+}
+
 Ranges::Verdict Ranges::Review(const Phase& phase, std::span<const Peak> peaks) {
-  std::map<int, double> stored;  // In the order of evaluation.
+  std::map<int, double> stored;
   for (const Peak& peak : peaks) stored[peak.value] = std::max(stored[peak.value], peak.stored);
 
-  // Whatever was computed from an overflowed value says nothing.
-  std::vector<bool> spoilt(magnitudes_.size());
-  std::map<int, int> underflowed;  // Value to exponent.
-  bool overflowed = false;
   Ranges next = *this;
-  for (int i = 0; i < static_cast<int>(spoilt.size()); ++i) {
+  ++next.attempts_;
+  std::vector<bool> spoilt(
+      magnitudes_.size());  // Whatever was computed from an overflowed value says nothing.
+  std::vector<int> underflowed;
+  bool overflowed = false;
+  // Values are numbered in the order of evaluation, and the backward phase's have not been computed yet.
+  for (int i = 0; i < phase.end_value; ++i) {
     const RangeValue& value = plan_->values[i];
     spoilt[i] = std::ranges::any_of(value.operands, [&](int operand) { return spoilt[operand]; });
+    if (spoilt[i]) continue;
     const auto found = stored.find(i);
-    if (spoilt[i] || found == stored.end()) continue;
-    const int exponent = ExponentOf(i);
-    if (std::isinf(found->second)) {
-      overflowed = spoilt[i] = true;
-      next.measured_peaks_[i] = std::ldexp(1, exponent + kOverflowGuess + attempts_);
-    } else if (found->second > 0) {
-      next.measured_peaks_[i] = std::ldexp(found->second, exponent);
+    if (found != stored.end() && value.rule != Rule::kObserved) {
+      spoilt[i] = std::isinf(found->second);
+      next.measured_peaks_[i] =
+          std::ldexp(spoilt[i] ? kOverflowGuess << attempts_ : found->second, ExponentOf(i));
       const bool is_cotangent = value.variable >= 0 && plan_->variables[value.variable].is_cotangent;
-      if (std::ilogb(found->second) < (is_cotangent ? kCotangent : kForward).retry_below) underflowed[i] = exponent;
+      if (found->second > 0 &&
+          std::log2(found->second) < (is_cotangent ? kCotangent : kForward).retry_below) {
+        underflowed.push_back(i);
+      }
+    }
+    next.Estimate(i);
+    if ((value.rule == Rule::kRescaled || value.rule == Rule::kSaturated)) {
+      spoilt[i] = RescalingFailed(value, next.magnitudes_[i].peak);
+    }
+    overflowed |= spoilt[i];
+  }
+  if (overflowed || (!underflowed.empty() && attempts_ < kMaxRefinements)) {
+    next.ChooseVariables(phase);
+    const auto gains = [&](int value) { return next.ExponentOf(value) <= ExponentOf(value) - 4; };
+    if (overflowed && (next.variables_ == variables_ || next.attempts_ == kMaxAttempts))
+      return Verdict::kOutOfRange;
+    if (overflowed || std::ranges::any_of(underflowed, gains)) {
+      *this = next;
+      return Verdict::kRetry;
     }
   }
-  ++next.attempts_;
-  next.ChooseVariables(phase);
-
-  const bool gains = attempts_ < kMaxRefinements && std::ranges::any_of(underflowed, [&](const auto& entry) {
-                       return next.ExponentOf(entry.first) <= entry.second - 4;
-                     });
-  const bool lost_multiplier = std::ranges::any_of(
-      phase.scalars, [&](const Scalar& scalar) { return std::abs(ValueOf(scalar)) > kHalfMax; });
-  if (!overflowed && !gains) {
-    measured_peaks_ = next.measured_peaks_;
-    return lost_multiplier ? Verdict::kOutOfRange : Verdict::kAccept;
-  }
-  if (next.variables_ == variables_ || next.attempts_ == kMaxAttempts) return Verdict::kOutOfRange;
-  *this = next;
-  return Verdict::kRetry;
+  measured_peaks_ = next.measured_peaks_;
+  return Verdict::kAccept;
 }
 
 }  // namespace ane

@@ -1,8 +1,8 @@
 // Keeps a kernel's values inside float16's range.
 //
 // The device stores every tensor as `real / 2^exponent`. The exponents follow from a few variables, which are
-// chosen here from the magnitudes of the call's own operands, and corrected from the peaks that the program reports.
-// Nothing is remembered between calls, so equal operands give equal bits.
+// chosen here from the magnitudes of the call's own operands, and corrected from the peaks that the program
+// reports. Nothing is remembered between calls, so equal operands give equal bits.
 #pragma once
 
 #include <span>
@@ -48,7 +48,8 @@ class Ranges {
 
  private:
   int Evaluate(const Exponent& exponent) const;
-  void Estimate();
+  void Estimate(int value);
+  bool RescalingFailed(const RangeValue& value, double peak) const;
   void ChooseVariables(const Phase& phase);
 
   const Plan* plan_;

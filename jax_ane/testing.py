@@ -1,0 +1,100 @@
+"""Gradient checks that suit float16.
+
+`jax.test_util.check_grads` takes finite differences, whose steps float16 cannot resolve. These compare with the
+gradients of a float32 reference instead.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+__all__ = ["GradientReport", "check_grads"]
+
+# A leaf this far below the whole gradient is rounding noise in float32 too: its true gradient is zero.
+_NEGLIGIBLE = 1e-6
+
+
+@dataclass(frozen=True)
+class GradientReport:
+    """Relative L2 errors by leaf, with names such as `value` and `grad[0]['w']`."""
+
+    errors: dict[str, float]
+    tolerance: float
+
+    @property
+    def failures(self) -> dict[str, float]:
+        return {name: error for name, error in self.errors.items() if not error <= self.tolerance}
+
+    def __str__(self) -> str:
+        width = max(map(len, self.errors))
+        rows = (f"{name:{width}}  {e:.1e}{'  FAILED' * (name in self.failures)}" for name, e in self.errors.items())
+        return "\n".join([f"relative L2 error, tolerance {self.tolerance:g}", *rows])
+
+
+def check_grads(
+    f: Callable[..., Any], reference: Callable[..., Any], args: Sequence[Any], *, tolerance: float = 1e-2, seed: int = 0
+) -> GradientReport:
+    """Checks the values of `f(*args)`, and its gradients for a random cotangent, against `reference`.
+
+    Args:
+      f: the function under test.
+      reference: the same function in plain JAX.
+      args: pytrees. Every floating array in them is differentiated.
+      tolerance: the largest relative L2 error of any leaf. One float16 rounding gives about 3e-4, and a block of a
+        transformer about 2e-3. A leaf whose true gradient is zero is judged against the size of the whole gradient.
+      seed: chooses the cotangent.
+
+    Returns:
+      The error of every leaf.
+
+    Raises:
+      AssertionError: with the whole table, if any error is larger than the tolerance or is not a number.
+    """
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple of arguments, such as (params, x), not {type(args).__name__}.")
+    leaves, structure = jax.tree.flatten_with_path(tuple(args))
+    floats = {i: x for i, (_, x) in enumerate(leaves) if _is_floating(x)}
+    if not floats:
+        raise ValueError("args holds no floating-point array to differentiate.")
+
+    def evaluate(fn: Callable[..., Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        def named_results(floats: dict[int, Any]) -> dict[str, Any]:
+            result = fn(*structure.unflatten(floats.get(i, x) for i, (_, x) in enumerate(leaves)))
+            return {
+                f"value{jax.tree_util.keystr(p)}": y for p, y in jax.tree.leaves_with_path(result) if _is_floating(y)
+            }
+
+        values, pull_back = jax.vjp(named_results, floats)
+        rng = np.random.default_rng(seed)
+        [grads] = pull_back({name: jnp.asarray(rng.standard_normal(y.shape), y.dtype) for name, y in values.items()})
+        return values, {f"grad{jax.tree_util.keystr(leaves[i][0])}": grad for i, grad in grads.items()}
+
+    (values, grads), (true_values, true_grads) = evaluate(f), evaluate(reference)
+    shapes, true_shapes = ({name: y.shape for name, y in v.items()} for v in (values, true_values))
+    if shapes != true_shapes:
+        raise AssertionError(f"The results have shapes {shapes}, but the reference's have {true_shapes}.")
+    whole = float(np.linalg.norm([_norm(grad) for grad in true_grads.values()]))
+    errors = {name: _error(y, true_values[name], 0) for name, y in values.items()}
+    errors |= {name: _error(grad, true_grads[name], whole) for name, grad in grads.items()}
+    report = GradientReport(errors, tolerance)
+    if report.failures:
+        raise AssertionError(str(report))
+    return report
+
+
+def _is_floating(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _norm(x: Any) -> float:
+    return float(np.linalg.norm(np.asarray(x, np.float64).ravel()))
+
+
+def _error(actual: Any, expected: Any, whole: float) -> float:
+    difference, size = _norm(np.asarray(actual, np.float64) - np.asarray(expected, np.float64)), _norm(expected)
+    size = size if size > _NEGLIGIBLE * whole else whole
+    return difference / size if size else (0.0 if difference == 0 else float("inf"))

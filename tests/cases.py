@@ -1,0 +1,137 @@
+"""Kernels that every device must get right. The emulator, the stand-in and a real engine all run this table."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Case(NamedTuple):
+    fn: object
+    params: object  # Shapes, or functions of a random generator.
+    inputs: tuple
+
+    def arguments(self, seed=0):
+        rng = np.random.default_rng(seed)
+
+        def make(spec, is_weight):
+            if callable(spec):
+                return jnp.asarray(spec(rng))
+            values = rng.standard_normal(spec, np.float32)
+            if not is_weight:
+                return jnp.asarray(values)
+            return jnp.asarray(1 + 0.3 * values if len(spec) == 1 else values / np.float32(spec[0] ** 0.5))
+
+        is_spec = lambda x: isinstance(x, tuple)
+        params = jax.tree.map(lambda spec: make(spec, True), self.params, is_leaf=is_spec)
+        return (params, *(make(spec, False) for spec in self.inputs))
+
+
+def normal(shape, scale=1.0, shift=0.0, **entries):
+    """Random values; `column=v` or `row=v` sets the second column or row."""
+
+    def make(rng):
+        x = rng.standard_normal(shape, np.float32) * np.float32(scale) + np.float32(shift)
+        if "column" in entries:
+            x[..., 1] = entries["column"]
+        if "row" in entries:
+            x[..., 1, :] = entries["row"]
+        return x
+
+    return make
+
+
+def product(w, x):
+    return x @ w
+
+
+def rms_norm(gain, x):
+    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5) * gain
+
+
+def layer_norm(p, x):
+    return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5) * p["gain"] + p["bias"]
+
+
+def swiglu(p, x):
+    h = rms_norm(p["gain"], x)
+    return x + (jax.nn.silu(h @ p["w1"]) * (h @ p["w3"])) @ p["w2"]
+
+
+def attention(p, x, heads=8, kv_heads=2):
+    """Written as people do, with the rotation by halves and repeated key/value heads."""
+    batch, length, _ = x.shape
+    h = rms_norm(p["gain"], x)
+    q, k, v = ((h @ p[n]).reshape(batch, length, c, -1) for n, c in (("wq", heads), ("wk", kv_heads), ("wv", kv_heads)))
+    half = q.shape[-1] // 2
+    angle = (jnp.arange(length)[:, None] * 1e4 ** -(jnp.arange(half) / half))[:, None]
+
+    def rotate(x):
+        a, b = jnp.split(x, 2, -1)
+        return jnp.concatenate([a * jnp.cos(angle) - b * jnp.sin(angle), b * jnp.cos(angle) + a * jnp.sin(angle)], -1)
+
+    k, v = (jnp.repeat(x, heads // kv_heads, 2) for x in (rotate(k), v))
+    scores = jnp.einsum("bthd,bshd->bhts", rotate(q), k) / np.sqrt(2 * half)
+    weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -jnp.inf))
+    return jnp.einsum("bhts,bshd->bthd", weights, v).reshape(batch, length, -1) @ p["wo"]
+
+
+def library_attention(p, x):
+    q, k, v = (jnp.einsum("btd,dhk->bthk", x, p[n]) for n in ("wq", "wk", "wv"))
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+
+
+def gated_recurrence(p, x, state):
+    """Nothing like this is in models/."""
+    update, reset = jnp.split(jax.nn.sigmoid(jnp.concatenate([x, state], -1) @ p["gates"] + p["bias"]), 2, -1)
+    candidate = jnp.tanh(x @ p["w"] + (reset * state) @ p["u"].T)
+    return {"state": (1 - update) * state + update * candidate, "openness": update.mean(0)}
+
+
+def masked_softmax(w, x, mask):
+    return jax.nn.softmax(x @ w + mask)
+
+
+def after_product(fn):
+    return Case(lambda w, x: fn(x @ w), (24, 40), ((3, 5, 24),))
+
+
+SWIGLU = {"gain": (48,), "w1": (48, 100), "w3": (48, 100), "w2": (100, 48)}
+ATTENTION = {"gain": (64,), "wq": (64, 64), "wk": (64, 16), "wv": (64, 16), "wo": (64, 64)}
+CAUSAL = lambda rng: np.where(np.tri(20, dtype=bool), 0, np.finfo(np.float32).min).astype(np.float32)
+
+CASES = {
+    **{f"product {m}x{k}": Case(product, (k, 37), ((m, k),)) for m in (1, 15, 17) for k in (1, 31, 33, 100)},
+    "square product": Case(product, (64, 64), ((64, 64),)),
+    "transposed weight": Case(lambda w, x: x @ w.T, (40, 24), ((2, 7, 24),)),
+    "batched weights": Case(product, (3, 24, 10), ((3, 7, 24),)),
+    "small product": Case(product, normal((40, 24), 1e-7), (normal((9, 40), 1e-6),)),
+    "large product": Case(product, normal((40, 24), 1e5), (normal((9, 40), 1e7),)),
+    "rms_norm": Case(rms_norm, (100,), ((3, 7, 100),)),
+    "rms_norm with an outlier": Case(rms_norm, (64,), (normal((9, 64), column=1e4),)),
+    "rms_norm with a zero row": Case(rms_norm, (64,), (normal((9, 64), row=0),)),
+    "rms_norm with both": Case(rms_norm, (64,), (normal((9, 64), column=1e4, row=0),)),
+    "rms_norm below epsilon": Case(rms_norm, (64,), (normal((9, 64), 1e-7),)),
+    "layer_norm": Case(layer_norm, {"gain": (64,), "bias": (64,)}, (normal((2, 9, 64), 300, column=1e5),)),
+    "swiglu": Case(swiglu, SWIGLU, ((3, 11, 48),)),
+    "grouped attention": Case(attention, ATTENTION, ((3, 17, 64),)),
+    "library attention": Case(
+        library_attention, {"wq": (32, 4, 16), "wk": (32, 2, 16), "wv": (32, 2, 16)}, ((2, 12, 32),)
+    ),
+    "gated recurrence": Case(
+        gated_recurrence, {"gates": (50, 60), "bias": (60,), "w": (20, 30), "u": (30, 30)}, ((6, 20), (6, 30))
+    ),
+    "additive mask": Case(masked_softmax, (24, 20), ((20, 24), CAUSAL)),
+    "gelu": after_product(jax.nn.gelu),
+    "exact gelu": after_product(lambda h: jax.nn.gelu(h, approximate=False)),
+    "relu": after_product(lambda h: jax.nn.relu(h) ** 2),
+    "small tanh": after_product(lambda h: jnp.tanh(h * 1e-2)),
+    "log_softmax": after_product(jax.nn.log_softmax),
+    "softmax over rows": after_product(lambda h: jax.nn.softmax(h, 1)),
+    "roots and quotients": after_product(lambda h: jnp.sqrt(h * h + 1) / (2 + jnp.exp(h)) + (h * h + 3) ** -0.5),
+    "strided slice": after_product(lambda h: jax.lax.slice(h, (1, 0, 1), (3, 5, 38), (1, 2, 3))),
+    "stack and pad": after_product(lambda h: jnp.pad(jnp.stack([h, -h], -1), ((0, 0), (1, 2), (0, 0), (0, 1)))),
+    "tile": after_product(lambda h: jnp.tile(h, (1, 2, 3))),
+    "scalar result": after_product(lambda h: jnp.mean(h**2)),
+}
