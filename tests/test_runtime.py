@@ -79,9 +79,10 @@ class HalfProduct:
         variables = [(exponent(), 0), (exponent(), 0), (exponent(), 1)]
         half = [(0.5, exponent())]
         forward = ([0, 1, 5], [6, 2], [transfer(0, 1, 1, k, n)], [transfer(0, 0, 0, m, k)], [transfer(0, 3, 2, m, n)])
-        forward += ([], 5, half, 6, [2], [0] * self.rescales)
+        forward += ([], 5, half, 6, [2], [0] * self.rescales, 4)
         taps = [transfer(0, 6, 4, m, k), transfer(1, 0, 0, m, k), transfer(2, 4, 3, m, n)]
-        backward = ([3, 1, 7], [8, 4], [], [transfer(0, 4, 3, m, n)], taps, [], 7, half, 8, [5], [2] * self.rescales)
+        backward = ([3, 1, 7], [8, 4], [], [transfer(0, 4, 3, m, n)], taps)
+        backward += ([], 7, half, 8, [5], [2] * self.rescales, 7)
         plan = plan_text((slots, values, variables, [forward, backward]))
         key = hashlib.sha256(plan.encode()).hexdigest()
         return {"key": key, "name": "half_product", "plan": plan, "forward_mil": programs()[0]}

@@ -45,7 +45,7 @@ class Reader {
   void Read(RangeValue::Rule& rule) {
     int position;
     Read(position);
-    Require(position >= 0 && position <= static_cast<int>(RangeValue::Rule::kPower), "a rule is unknown");
+    Require(position >= 0 && position <= static_cast<int>(RangeValue::Rule::kSaturated), "a rule is unknown");
     rule = static_cast<RangeValue::Rule>(position);
   }
   void Read(Slot& x) { (*this)(x.channels, x.rows, x.columns); }
@@ -58,7 +58,7 @@ class Reader {
   void Read(Scalar& x) { (*this)(x.coefficient, x.exponent); }
   void Read(Phase& x) {
     (*this)(x.inputs, x.outputs, x.weights, x.operands, x.results, x.zeros, x.scalar_slot, x.scalars,
-            x.peak_slot, x.watched, x.variables);
+            x.peak_slot, x.watched, x.variables, x.end_value);
   }
 
   std::istringstream in_;
@@ -123,6 +123,7 @@ void CheckPhase(const Plan& plan, const Phase& phase, std::vector<bool>& filled)
   }
 
   for (const Scalar& scalar : phase.scalars) CheckExponent(plan, scalar.exponent);
+  Require(Within(phase.end_value, plan.values.size() + 1), "a phase ends past the values");
   for (int value : phase.watched) Require(Within(value, plan.values.size()), "a phase watches no value");
   for (int variable : phase.variables) {
     Require(Within(variable, plan.variables.size()), "a phase chooses no variable");
@@ -143,6 +144,9 @@ Plan ParsePlan(std::string_view text) {
     for (int operand : value.operands) Require(Within(operand, i), "a value precedes its operand");
     Require(value.variable == -1 || Within(value.variable, plan.variables.size()),
             "a value names no variable");
+    const bool rescales =
+        value.rule == RangeValue::Rule::kRescaled || value.rule == RangeValue::Rule::kSaturated;
+    Require(!rescales || value.operands.size() == 1, "a rescaled value needs one operand");
     CheckExponent(plan, value.exponent);
   }
   for (const RangeVariable& variable : plan.variables) CheckExponent(plan, variable.preferred);
