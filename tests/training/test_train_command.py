@@ -1,6 +1,7 @@
 """`jax-ane train` as a user runs it."""
 
 import json
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import jax_ane as ane
 from jax_ane import cli, models
 from jax_ane.cli import terminal
 
@@ -93,3 +95,26 @@ def test_help_has_an_example_and_does_not_import_jax(command):
     assert done.returncode == 0 and "example:\n  jax-ane " in done.stdout
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "argparse" in imported and "jax" not in imported
+
+
+def test_a_run_on_the_device_tracks_plain_jax(capsys):
+    flags = ["train", "--steps", "6", "--accum", "2", "--sample-tokens", "0", *SMALL]
+    assert cli.main([*flags, "--out", "device"]) == 0
+    assert ane.device().description in capsys.readouterr().err
+    assert cli.main([*flags, "--out", "plain", "--plain"]) == 0
+    np.testing.assert_allclose(metrics("device", "loss"), metrics("plain", "loss"), rtol=1e-2)
+    assert np.all(np.diff(metrics("device", "dispatches")) > 0)
+    assert np.all(np.diff(metrics("device", "compiles")) == 0)
+
+
+@pytest.mark.slow
+def test_tiny_learns_shakespeare_on_the_device_as_well_as_in_plain_jax(shared_data):
+    flags = ["train", "--model", "tiny", "--data", str(shared_data("tinyshakespeare.txt")), "--steps", "300"]
+    for more in (["--out", "device"], ["--out", "plain", "--plain"]):
+        subprocess.run([sys.executable, "-m", "jax_ane.cli", *flags, *more], check=True)
+    device, plain = (statistics.fmean(metrics(folder, "loss")[-20:]) for folder in ("device", "plain"))
+    assert device < 2.3
+    assert device == pytest.approx(plain, rel=0.03)
+    compiles = metrics("device", "compiles")
+    assert compiles[0] == compiles[-1] > 0
+    assert metrics("device", "fallbacks")[-1] == 0
