@@ -192,7 +192,7 @@ def _batch_backward(size: int, args: list[Any], mapped: tuple[bool, ...], kernel
     return results, [0] * len(kernel.is_tap) + [None] * len(kernel.is_tap)
 
 
-# Arguments: those of forward_p, the tape's ticket, and the cotangents. Results: the backward results, and their factors.
+# Arguments: those of forward_p, the tape's ticket, and the cotangents. Results: the backward results and factors.
 backward_p = define("ane_backward", _backward, _backward_avals, _batch_backward)
 
 

@@ -120,7 +120,7 @@ class _Planner:
         self.held: dict[tuple[Node, Shape], int] = {}  # The slot that holds a node in a shape.
 
     def _place(self, node: Node) -> tuple[Node, Shape]:
-        return node.base, slot_shape(node.shape, self.chip)
+        return node.base, node.shape if node.op == "staged" else slot_shape(node.shape, self.chip)
 
     def _new_slot(self, shape: Shape) -> int:
         self.slots.append(shape)

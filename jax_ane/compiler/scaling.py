@@ -124,6 +124,8 @@ class _Scaler:
         self.scaled: dict[Node, Scaled] = {}
         self.unchecked: dict[int, tuple[int, Node]] = {}  # Values that may have overflowed: their phase and node.
         self.renewed: dict[Node, Scaled] = {}
+        self.detached: dict[Node, Scaled] = {}
+        self.feeding: set[int] = set()  # The variables of matmuls.
         self.fixed: set[int] = set()  # The values of weights.
 
     def visit(self, node: Node, is_cotangent: bool) -> None:
@@ -212,6 +214,14 @@ class _Scaler:
         variable = self._variable(x.exponent.plus(Exponent(lift), -1), is_cotangent)
         return replace(self._rescale(x, variable), has_own_scale=True)
 
+    def _detach(self, x: Scaled) -> Scaled:
+        """Rescales a cotangent that has left a matmul, so that its later growth does not hold that matmul down."""
+        if not (x.is_cotangent and self._owner(x.exponent) in self.feeding):
+            return x
+        if x.node not in self.detached:
+            self.detached[x.node] = replace(self._renew(x, True), has_own_scale=False)
+        return self.detached[x.node]
+
     def _steer(self, a: Scaled, b: Scaled, sign: int = 1) -> tuple[Scaled, Scaled]:
         """Makes sure that a variable controls the size of `a * b**sign`, by rescaling the cotangent or the smaller."""
         if self._is_steered(a.exponent.plus(b.exponent, sign)):
@@ -257,6 +267,7 @@ class _Scaler:
         bounded = [x for x in (a, b) if self._is_bounded(x)]
         shrinks = len(bounded) == 2 or any(x.node.op == "constant" for x in bounded)
         if not bounded:
+            a, b = self._detach(a), self._detach(b)
             a, b = self._steer(a, b)
         product = self.g.like(node, [a.node, b.node])
         return self._value(product, a.exponent.plus(b.exponent), Rule.PRODUCT, [a, b], may_overflow=not shrinks)
@@ -289,6 +300,7 @@ class _Scaler:
         exponent = a.exponent.plus(b.exponent)
         result = self._value(product, exponent, Rule.CONTRACTION, [a, b], rms=length**0.5, may_overflow=True)
         self.result.sums[product] = result.value
+        self.feeding.add(self._owner(exponent))
         return result
 
     def add(self, node: Node, *terms: Scaled) -> Scaled:
