@@ -6,6 +6,7 @@ float32, because the residual stream of a trained model outgrows what the device
 
 import functools
 from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +18,11 @@ from jax_ane.models import blocks
 from jax_ane.models.config import Config
 from jax_ane.models.params import Params, check_params
 
+WeightGrads = Literal["cpu", "ane"]
+
 
 def forward(
-    config: Config, params: Params, tokens: ArrayLike, offload: bool = True, *, weight_grads: str = "cpu"
+    config: Config, params: Params, tokens: ArrayLike, offload: bool = True, *, weight_grads: WeightGrads = "cpu"
 ) -> jax.Array:
     """Computes the logits of the token that follows each position.
 
@@ -47,7 +50,7 @@ def forward(
 
 
 def loss(
-    config: Config, params: Params, tokens: ArrayLike, offload: bool = True, *, weight_grads: str = "cpu"
+    config: Config, params: Params, tokens: ArrayLike, offload: bool = True, *, weight_grads: WeightGrads = "cpu"
 ) -> jax.Array:
     """Returns the mean cross-entropy, in nats, of each token of [B, T + 1] `tokens` given those before it.
 
@@ -64,7 +67,7 @@ def loss_sum(
     token_weights: ArrayLike | None = None,
     *,
     offload: bool = True,
-    weight_grads: str = "cpu",
+    weight_grads: WeightGrads = "cpu",
 ) -> tuple[jax.Array, jax.Array]:
     """Like `loss`, but weighted and not yet divided, so that batches of unequal weight can be added up.
 
@@ -89,7 +92,7 @@ def loss_sum(
 
 
 @functools.lru_cache(maxsize=16)
-def _bind_blocks(config: Config, offload: bool, weight_grads: str) -> tuple[Callable[..., jax.Array], ...]:
+def _bind_blocks(config: Config, offload: bool, weight_grads: WeightGrads) -> tuple[Callable[..., jax.Array], ...]:
     """Returns the three blocks as `fn(weights, x)`. Every layer and call shares them, so each is traced once."""
     plain = (functools.partial(block, config) for block in (blocks.attention, blocks.feed_forward, blocks.classifier))
     return tuple(ane.kernel(block, weight_grads=weight_grads) if offload else block for block in plain)
