@@ -105,7 +105,7 @@ def _separate(tree: Any, is_dynamic: Callable[[int, Any], bool]) -> tuple[list[A
 
     def rebuild(arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)
-        return structure.unflatten(next(remaining) if d else leaf for leaf, d in zip(leaves, dynamic))
+        return jax.tree.unflatten(structure, [next(remaining) if d else leaf for leaf, d in zip(leaves, dynamic)])
 
     return [leaf for leaf, d in zip(leaves, dynamic) if d], rebuild
 

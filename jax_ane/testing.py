@@ -63,7 +63,7 @@ def check_grads(
 
     def evaluate(fn: Callable[..., Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         def named_results(floats: dict[int, Any]) -> dict[str, Any]:
-            result = fn(*structure.unflatten(floats.get(i, x) for i, (_, x) in enumerate(leaves)))
+            result = fn(*jax.tree.unflatten(structure, [floats.get(i, x) for i, (_, x) in enumerate(leaves)]))
             return {
                 f"value{jax.tree_util.keystr(p)}": y for p, y in jax.tree.leaves_with_path(result) if _is_floating(y)
             }

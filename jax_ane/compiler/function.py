@@ -169,7 +169,7 @@ def flatten(jaxpr: Any, keep_rules: bool = True) -> tuple[Function, list[Any]]:
         def read(atom: Any) -> Expr:
             if not isinstance(atom, _jax.Literal):
                 return env[atom]
-            if atom.aval.shape:
+            if np.ndim(atom.val):
                 return captured.setdefault(id(atom.val), (Expr(atom.aval), atom.val))[0]
             return Expr(atom.aval, constant=atom.val)
 
