@@ -8,14 +8,24 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace ane {
 
 class DeviceError : public std::runtime_error {
  public:
   enum class Step { kOpen, kAllocate, kCompile, kLoad, kEvaluate };
-  DeviceError(Step step, const std::string& message) : std::runtime_error(message), step(step) {}
+  // What the failure says about trying again.
+  enum class Kind {
+    kLasting,          // This program will always fail so on this system. The only kind that is remembered.
+    kPassing,          // Says nothing of the program: a crashed service, Code 22, a full disk.
+    kTooManyPrograms,  // C11: it may work once other programs are unloaded.
+    kTooManyCompiles,  // C11: this process may compile no more, but another may.
+  };
+  DeviceError(Step step, const std::string& message, Kind kind = Kind::kLasting)
+      : std::runtime_error(message), step(step), kind(kind) {}
   Step step;
+  Kind kind;
 };
 
 // A tensor lies in its surface row-major, with each run of the last axis padded to 64 bytes (C5).
@@ -58,6 +68,7 @@ struct ProgramSource {
   std::string name;     // For messages only.
   std::string mil;      // The program's text.
   std::string weights;  // The one blob file, `@model_path/weights/weight.bin`; empty when there is none (C16).
+  size_t route = 0;     // An index into Device::routes().
 };
 
 // A compiled and loaded program. Destroying it unloads it. It must not outlive its device.
@@ -77,6 +88,11 @@ class Device {
   virtual std::string name() const = 0;
   // The chip that the device is or imitates: "m1" to "m5", or "portable".
   virtual std::string chip() const = 0;
+  // The operating system's version and build, such as "macOS 15.5 (24F74)". Empty if it does not matter.
+  virtual std::string os_build() const { return ""; }
+  // The ways by which programs can reach the device, best first, such as "in-memory" and "e5rt". All of them
+  // take the same surfaces. Load tries only the one that its source names.
+  virtual std::vector<std::string> routes() const { return {name()}; }
   // At least `size_bytes` long. The contents are unspecified.
   virtual std::unique_ptr<Surface> NewSurface(size_t size_bytes) = 0;
   virtual std::unique_ptr<Executable> Load(const ProgramSource& source) = 0;
