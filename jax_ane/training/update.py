@@ -2,26 +2,29 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh, PartitionSpec
 
 from jax_ane.models import Params
 from jax_ane.training.settings import Settings
 
-# (params, micro-batch) -> (summed loss, how many tokens it covers)
-Objective = Callable[[Params, jax.Array], tuple[jax.Array, jax.Array]]
+# (params, micro-batch, *frozen) -> (summed loss, how many tokens it covers)
+Objective = Callable[..., tuple[jax.Array, jax.Array]]
+Update = Callable[..., tuple["State", dict[str, jax.Array]]]
 
 _ADAM_B1, _ADAM_B2, _ADAM_EPS = 0.9, 0.95, 1e-8
 _FINAL_LR_SHARE = 0.1
 
 
 class State(NamedTuple):
-    """Everything that an update changes. `step` counts the updates made so far."""
+    """Everything that an update changes. `step` counts the updates so far, of which `skipped` were not applied."""
 
     step: jax.Array
+    skipped: jax.Array
     params: Params
     opt_state: optax.OptState
 
@@ -37,10 +40,10 @@ def lr_schedule(settings: Settings) -> optax.Schedule:
     )
 
 
-def _optimizer(settings: Settings) -> optax.GradientTransformation:
+def _optimizer(settings: Settings, lr: jax.typing.ArrayLike) -> optax.GradientTransformation:
     clip = optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity()
     adamw = optax.adamw(
-        lr_schedule(settings),
+        lr,
         b1=_ADAM_B1,
         b2=_ADAM_B2,
         eps=_ADAM_EPS,
@@ -52,33 +55,52 @@ def _optimizer(settings: Settings) -> optax.GradientTransformation:
 
 def init_state(settings: Settings, params: Params) -> State:
     """Returns the state before the first update. It takes over `params`, which that update will donate."""
-    return State(jnp.zeros((), jnp.int32), params, _optimizer(settings).init(params))
+    step, skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+    return State(step, skipped, params, _optimizer(settings, settings.lr).init(params))
 
 
-def mean_loss_and_grads(objective: Objective, params: Params, micro_batches: jax.Array) -> tuple[jax.Array, Params]:
-    """Returns the loss per token and its gradient, as if the micro-batches along the first axis were one batch."""
-    sums = functools.partial(jax.value_and_grad(objective, has_aux=True), params)
-    first = jax.tree.map(lambda leaf: leaf[0], micro_batches)
-    if len(jax.tree.leaves(micro_batches)[0]) == 1:
-        (total, count), grads = sums(first)  # an accumulator would cost one more copy of the weights
+def mean_loss_and_grads(
+    objective: Objective, params: Params, micro_batches: Any, *frozen: Any, axes: tuple[str, ...] = ()
+) -> tuple[jax.Array, Params]:
+    """Returns the loss per token and its gradient, as if all micro-batches were one batch.
+
+    They lie along the first axis of each leaf of `micro_batches` and, under `shard_map`, along the mesh's `axes`.
+    """
+    sums = lambda micro_batch: jax.value_and_grad(objective, has_aux=True)(params, micro_batch, *frozen)
+    if len(jax.tree.leaves(micro_batches)[0]) == 1:  # an accumulator would cost one more copy of the weights
+        totals = sums(jax.tree.map(lambda leaf: leaf[0], micro_batches))
     else:
         zeros = ((jnp.zeros((), jnp.float32),) * 2, jax.tree.map(jnp.zeros_like, params))
         accumulate = lambda so_far, micro_batch: (jax.tree.map(jnp.add, so_far, sums(micro_batch)), None)
-        ((total, count), grads), _ = jax.lax.scan(accumulate, zeros, micro_batches)
+        totals, _ = jax.lax.scan(accumulate, zeros, micro_batches)
+    (total, count), grads = jax.lax.psum(totals, axes)
     return total / count, jax.tree.map(lambda grad: grad / count, grads)
 
 
-def make_update(
-    objective: Objective, settings: Settings
-) -> Callable[[State, jax.typing.ArrayLike], tuple[State, dict[str, jax.Array]]]:
-    """Returns `update(state, micro_batches) -> (state, metrics)`, which donates the state that it is given."""
-    optimizer, schedule = _optimizer(settings), lr_schedule(settings)
+def make_update(objective: Objective, settings: Settings, mesh: Mesh | None = None) -> Update:
+    """Returns `update(state, micro_batches, *frozen) -> (state, metrics)`, which donates the state that it is given.
 
-    @functools.partial(jax.jit, donate_argnums=0)
-    def update(state: State, micro_batches: jax.Array) -> tuple[State, dict[str, jax.Array]]:
-        loss, grads = mean_loss_and_grads(objective, state.params, micro_batches)
-        updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
-        metrics = {"loss": loss, "grad_norm": optax.tree.norm(grads), "lr": schedule(state.step)}
-        return State(state.step + 1, optax.apply_updates(state.params, updates), opt_state), metrics
+    An update whose loss or gradient is not finite changes only the counts. With a `mesh`, the second axis of the
+    micro-batches is spread over its devices, and all else is replicated.
+    """
+    schedule = lr_schedule(settings)
+    axes = () if mesh is None else mesh.axis_names
 
-    return update
+    def update(state: State, micro_batches: Any, frozen: tuple[Any, ...]) -> tuple[State, dict[str, jax.Array]]:
+        loss, grads = mean_loss_and_grads(objective, state.params, micro_batches, *frozen, axes=axes)
+        lr, grad_norm = schedule(state.step), optax.tree.norm(grads)
+        is_finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
+
+        def apply(params: Params, opt_state: optax.OptState) -> tuple[Params, optax.OptState]:
+            updates, opt_state = _optimizer(settings, lr).update(grads, opt_state, params)
+            return optax.apply_updates(params, updates), opt_state
+
+        trained = jax.lax.cond(is_finite, apply, lambda *kept: kept, state.params, state.opt_state)
+        metrics = {"loss": loss, "grad_norm": grad_norm, "lr": lr}
+        return State(state.step + 1, state.skipped + ~is_finite, *trained), metrics
+
+    if mesh is not None:
+        # Unchecked, so that gradients stay local until the one sum that follows the last micro-batch.
+        whole, spread = PartitionSpec(), PartitionSpec(None, axes)
+        update = jax.shard_map(update, mesh=mesh, in_specs=(whole, spread, whole), out_specs=whole, check_vma=False)
+    return jax.jit(lambda state, micro_batches, *frozen: update(state, micro_batches, frozen), donate_argnums=0)
