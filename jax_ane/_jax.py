@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.core import ShapedArray, eval_context
+from jax.core import ShapedArray, Tracer, eval_context
 from jax.extend import source_info_util
 from jax.extend.core import Literal, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -13,6 +13,7 @@ __all__ = [
     "Literal",
     "Primitive",
     "ShapedArray",
+    "Tracer",
     "ad",
     "batching",
     "eval_context",

@@ -1,9 +1,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include <stdexcept>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "device/chips.h"
 #include "python/bindings.h"
@@ -31,6 +33,34 @@ std::tuple<std::string, std::string, std::string> OpenDevice() {
     facts = {runtime.device().name(), runtime.device().chip(), runtime.description()};
   });
   return facts;
+}
+
+using Addresses = std::vector<uintptr_t>;
+
+template <class Visit>
+void ForEachAddress(const Addresses& addresses, Visit visit) {
+  Dispatcher::Get().WithRuntime([&](Runtime& runtime) {
+    for (uintptr_t address : addresses) visit(runtime, reinterpret_cast<const void*>(address));
+  });
+}
+
+void PinWeights(const Addresses& addresses) {
+  ForEachAddress(addresses, [](Runtime& runtime, const void* address) { runtime.residents().Pin(address); });
+}
+
+void UnpinWeights(const Addresses& addresses) {
+  ForEachAddress(addresses, [](Runtime& runtime, const void* address) {
+    runtime.residents().Unpin(address);
+    runtime.weights().DropIf([&](const StagedWeight& staged) { return staged.source == address; });
+  });
+}
+
+size_t ResidentBytes(const Addresses& addresses) {
+  size_t total = 0;
+  ForEachAddress(addresses, [&](Runtime& runtime, const void* address) {
+    total += runtime.residents().StagedBytes(address);
+  });
+  return total;
 }
 
 nb::dict Totals() {
@@ -72,6 +102,9 @@ void BindRuntime(nb::module_ module) {
   module.def("configure", Configure, "device"_a, "chip"_a, "system_root"_a, "openblas_path"_a);
   module.def("open_device", OpenDevice, nb::call_guard<nb::gil_scoped_release>());
   module.def("drain", [] { Dispatcher::Get().Drain(); }, nb::call_guard<nb::gil_scoped_release>());
+  module.def("pin_weights", PinWeights, "addresses"_a);
+  module.def("unpin_weights", UnpinWeights, "addresses"_a);
+  module.def("resident_bytes", ResidentBytes, "addresses"_a);
   module.def("stats", Totals);
 }
 

@@ -57,9 +57,7 @@ size_t ChannelBytes(const Slot& slot, Format format) {
   return SlotBytes({1, slot.rows, slot.columns}, format);
 }
 
-}  // namespace
-
-std::shared_ptr<const StagedWeight> StageWeight(Runtime& runtime, const Array& weight, const Layout& layout) {
+SharedWeight Convert(Runtime& runtime, const Array& weight, const Layout& layout) {
   SurfacePool& pool = runtime.pool();
   Stopwatch stopwatch(runtime.stats().staging_ns);
   std::vector<SharedSurface> surfaces;
@@ -73,6 +71,12 @@ std::shared_ptr<const StagedWeight> StageWeight(Runtime& runtime, const Array& w
     runtime.stats().weight_bytes_staged += LayoutBytes(layout, Format::kHalf);
   }
   return std::make_shared<const StagedWeight>(StagedWeight{weight.data, layout, magnitude, surfaces});
+}
+
+}  // namespace
+
+SharedWeight StageWeight(Runtime& runtime, const Array& weight, const Layout& layout) {
+  return runtime.residents().Get(weight, layout, [&] { return Convert(runtime, weight, layout); });
 }
 
 Evaluation::Evaluation(Runtime& runtime, const Plan& plan, Format format)
@@ -131,7 +135,7 @@ bool Evaluation::Observe(const PhaseCall& call, std::vector<Input>& inputs) {
         Input{transfer, call.weights[transfer.buffer], stats.weight_bytes_staged, 0, std::nullopt});
     if (format_ == Format::kWide) continue;
     const Layout layout = LayoutOf(plan_, transfer);
-    std::shared_ptr<const StagedWeight> staged = runtime_.weights().Find(call.tickets[transfer.buffer]);
+    SharedWeight staged = runtime_.weights().Find(call.tickets[transfer.buffer]);
     if (!staged || staged->layout != layout) staged = StageWeight(runtime_, input.buffer, layout);
     if (!staged->magnitude) return false;
     ranges_.ObserveWeight(transfer.value, *staged->magnitude);

@@ -12,8 +12,8 @@
 
 namespace ane {
 
-// Converts a weight into pooled surfaces.
-std::shared_ptr<const StagedWeight> StageWeight(Runtime& runtime, const Array& weight, const Layout& layout);
+// Converts a weight into pooled surfaces, unless it is resident and has them already.
+SharedWeight StageWeight(Runtime& runtime, const Array& weight, const Layout& layout);
 
 // One phase with its buffers, which have passed CheckArray. Each list is indexed by Transfer::buffer.
 struct PhaseCall {

@@ -14,6 +14,7 @@
 #include "runtime/lru_cache.h"
 #include "runtime/plan.h"
 #include "runtime/ranges.h"
+#include "runtime/residents.h"
 #include "runtime/stats.h"
 #include "runtime/surface_pool.h"
 #include "runtime/ticket_store.h"
@@ -27,14 +28,6 @@ struct Options {
   std::string chip = "portable";  // What the emulator imitates.
   std::string system_root;        // The prefix of Apple's libraries, which is empty on a Mac.
   std::string openblas_path;      // Used where there is no Accelerate.
-};
-
-// A weight in float16, at WeightExponent(*magnitude).
-struct StagedWeight {
-  const void* source;  // Never read: an address does not identify values, and only guides eviction.
-  Layout layout;
-  std::optional<Magnitude> magnitude;   // Empty if the weight is not finite.
-  std::vector<SharedSurface> surfaces;  // One for each tile.
 };
 
 // What a forward call leaves for its backward call.
@@ -54,6 +47,7 @@ class Runtime {
   const Options& options() const { return options_; }
   Stats& stats() { return stats_; }
   TicketStore<StagedWeight>& weights() { return weights_; }
+  Residents& residents() { return residents_; }
   TicketStore<Tape>& tapes() { return tapes_; }
 
   // These open the device on first use. If that fails they throw, and the next call tries again.
@@ -90,6 +84,7 @@ class Runtime {
   LruCache<Executable> programs_;
   LruCache<const WideProgram> wide_programs_;
   TicketStore<StagedWeight> weights_;
+  Residents residents_;
   TicketStore<Tape> tapes_;
 };
 

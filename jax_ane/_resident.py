@@ -1,0 +1,103 @@
+"""Frozen weights, which are staged once however many steps use them."""
+
+import warnings
+import weakref
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jax_ane import _jax, _native, _runtime
+
+
+class Resident:
+    """Keeps frozen weights in their surfaces until it is closed or collected. `ane.resident` makes one."""
+
+    def __init__(self, views: list[np.ndarray]) -> None:
+        _runtime.register()
+        self._views = views
+        self._staged_before = _runtime.stats().weight_bytes_staged
+        _native.pin_weights(_addresses(views))
+        self._release = weakref.finalize(self, _abandon, views)
+        self._release.atexit = False
+
+    @property
+    def staged_bytes(self) -> int:
+        """The size of the surfaces held now. A weight gets its own in the first call that uses it."""
+        return _native.resident_bytes(_addresses(self._views))
+
+    def close(self) -> None:
+        """Releases the surfaces. Later calls stage these weights like any others."""
+        if not self._release.detach():
+            return
+        missed = self._views and not self.staged_bytes and _runtime.stats().weight_bytes_staged > self._staged_before
+        _unpin(self._views)
+        if missed:
+            warnings.warn(
+                "ane.resident had no effect: kernels staged weights, but never these arrays. Pass them to the jitted "
+                "function as arguments, and to its kernels unchanged; jit copies the arrays that it closes over.",
+                stacklevel=2,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def resident(params: Any) -> Resident:
+    """Declares weights frozen, so that they are converted for the device once and not in every jitted step.
+
+        with ane.resident(base):
+            for tokens in batches:
+                adapters, state = step(base, adapters, state, tokens)
+
+    Results do not change. The arrays cannot be donated meanwhile: a function that asks for that gets a copy. Weights
+    computed from them, such as `2 * w` or a slice, are new arrays and are staged in every step.
+
+    Args:
+      params: a pytree of `jax.Array`s on the CPU, to be passed to jitted functions as arguments.
+
+    Returns:
+      A handle, which is also a context manager. Keep it: the surfaces last until it is closed or collected.
+    """
+    leaves = jax.tree.leaves_with_path(params)
+    return Resident([view for path, leaf in leaves for view in _hold(f"params{jax.tree_util.keystr(path)}", leaf)])
+
+
+def _hold(name: str, leaf: Any) -> list[np.ndarray]:
+    """Returns views of a leaf's buffers. While a view lives, XLA neither frees its buffer nor writes to it."""
+    if isinstance(leaf, np.ndarray):
+        raise TypeError(f"resident: {name} is a NumPy array, which can change in place. Use jax.device_put first.")
+    if isinstance(leaf, _jax.Tracer):
+        raise TypeError(f"resident: {name} is being traced. Call ane.resident outside jit, grad and vmap.")
+    if not isinstance(leaf, jax.Array) or not jax.dtypes.issubdtype(leaf.dtype, np.floating) or leaf.size == 0:
+        return []
+    if platforms := {device.platform for device in leaf.devices()} - {"cpu"}:
+        raise ValueError(
+            f"resident: {name} is on {platforms.pop()}, and jax_ane's calls exist on the CPU backend only. "
+            "Move it with jax.device_put(params, jax.devices('cpu')[0])."
+        )
+    buffers = [shard.data for shard in leaf.addressable_shards]
+    views = [np.asarray(buffer) for buffer in buffers]
+    if _addresses(views) != [buffer.unsafe_buffer_pointer() for buffer in buffers]:
+        raise ValueError(f"resident: JAX will not lend the memory of {name}. Give it the default, row-major layout.")
+    return views
+
+
+def _addresses(views: list[np.ndarray]) -> list[int]:
+    return [view.ctypes.data for view in views]
+
+
+def _unpin(views: list[np.ndarray]) -> None:
+    _native.unpin_weights(_addresses(views))
+    views.clear()  # Only now may the addresses be reused.
+
+
+def _abandon(views: list[np.ndarray]) -> None:
+    unused = views and not _native.resident_bytes(_addresses(views))
+    _unpin(views)
+    if unused:
+        message = "ane.resident had no effect: its handle was dropped before any kernel used the weights."
+        warnings.warn(message, stacklevel=3)
