@@ -84,7 +84,7 @@ def test_a_missing_library_is_named(mac, library):
             ],
         ),
         ({"fail_compile": 1, "no_reasons": 1}, "compile", ["gave no reason"]),
-        ({"fail_load": "1-2"}, "load", ["Code 8: status=0x20004"]),
+        ({"refuse_load": "any"}, "load", ["Code 8: status=0x20004"]),
         ({"fail_evaluate": 1}, "evaluate", [f"evaluate probe {MACHINE}", "status=0x1d"]),
         ({"fail_surface": 2}, "allocate", ["IOSurfaceCreate failed"]),
         ({"fail_lock": 1}, "allocate", ["IOSurfaceLock failed with status 0xe00002c2"]),

@@ -8,10 +8,17 @@ engine is our emulator. A test makes a `Mac` and runs a script on it, in a proce
         assert counts["loads"] == 2
 
 Faults take the occasions on which they strike, as in 3, "1-2" or "2-":
-    fail_compile, fail_load, fail_evaluate, fail_unload, fail_surface, fail_lock; and, as Objective-C exceptions,
-    raise_compile, raise_load, raise_evaluate, raise_unload.
-Switches: virtual_machine, no_engine, no_reasons, no_attributes, wider_rows, reverse_order.
-Texts: brand, identifier, missing_class, changed_selector.
+    fail_compile, crash_service, starve_service, fail_load, fail_evaluate, fail_unload, fail_surface, fail_lock;
+    and, as Objective-C exceptions, raise_compile, raise_load, raise_evaluate, raise_unload.
+These strike every program that has one of the traits in a list such as "several_inputs,concat":
+    refuse_compile, refuse_load, refuse_evaluate, and zeros, which succeeds and writes nothing else.
+    Traits: any, several_inputs, several_outputs, blobs, dialect_1.3, dialect_1.0, an operation's name, and over_N for
+    more than N operations, constants aside.
+Caps for each process: max_loaded, max_compiles. The compiled programs of all of a Mac's processes are shared.
+Switches: virtual_machine, no_engine, no_reasons, no_attributes, equal_surfaces (C7);
+    wider_rows and reverse_order, which the model reports; secretly_wider_rows and swap_inputs, which it does not;
+    noise (2 ulp after each inexact operation) and other_knots, for programs loaded from then on.
+Texts: brand, identifier, missing_class, changed_selector. `Mac.remove` takes a library away.
 Counters: compiles, purges, loads, unloads, requests, evaluations, sgemm_calls, sgemm_flops, violations, and
     live_objects, live_pools, live_programs, live_references, live_surfaces, live_surface_bytes.
 
@@ -54,7 +61,7 @@ class Mac:
     """One imitated machine, kept in `folder`. Its processes share a temporary directory and the compiled programs.
 
     Attributes:
-      root: The prefix of its libraries. Delete a link below it, and that library is missing.
+      root: The prefix of its libraries.
       temporary: Its NSTemporaryDirectory.
       last: The `subprocess.CompletedProcess` of the latest run.
     """
@@ -66,6 +73,10 @@ class Mac:
         self.temporary = self.folder / "temporary"
         self.temporary.mkdir(mode=0o700)
         (self.folder / "compiled").mkdir()
+
+    def remove(self, library):
+        """Takes away a library, such as "AppleNeuralEngine" or "Espresso"."""
+        next(self.root.rglob(library)).unlink()
 
     def environment(self, **settings):
         """The variables with which a process finds this machine."""

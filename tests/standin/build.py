@@ -23,6 +23,7 @@ SYSTEM = "usr/lib/libSystem.B.dylib"
 OBJC = "usr/lib/libobjc.A.dylib"
 FOUNDATION = "System/Library/Frameworks/Foundation.framework/Foundation"
 IOSURFACE = "System/Library/Frameworks/IOSurface.framework/IOSurface"
+ENGINE = "engine.so"
 DRIVER = "driver.so"
 EMULATOR = sorted(path for folder in ("base", "device", "emulator", "mil") for path in (CC / folder).rglob("*.cc"))
 
@@ -34,9 +35,10 @@ LIBRARIES = {
     "System/Library/Frameworks/CoreFoundation.framework/CoreFoundation": (["core_foundation.m"], [SYSTEM, OBJC]),
     IOSURFACE: (["surface.m"], [SYSTEM, OBJC]),
     "System/Library/Frameworks/Accelerate.framework/Accelerate": (["accelerate.cc"], [SYSTEM]),
+    ENGINE: (["engine.cc", "perturb.cc", *EMULATOR], [SYSTEM]),
     "System/Library/PrivateFrameworks/AppleNeuralEngine.framework/AppleNeuralEngine": (
-        ["framework.m", "model.m", "engine.cc", *EMULATOR],
-        [SYSTEM, OBJC, FOUNDATION, IOSURFACE],
+        ["framework.m", "model.m"],
+        [SYSTEM, OBJC, FOUNDATION, IOSURFACE, ENGINE],
     ),
     # Not Apple's: our own driver, for driver.py.
     DRIVER: (["driver.cc", *sorted((CC / "apple").rglob("*.cc")), *EMULATOR], []),

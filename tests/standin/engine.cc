@@ -1,7 +1,12 @@
 #include "engine.h"
 
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
 #include <cstring>
 #include <memory>
+#include <set>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -9,15 +14,53 @@
 #include "device/chips.h"
 #include "emulator/emulator.h"
 #include "mil/parser.h"
-
-struct EngineProgram {
-  std::vector<ane::mil::Port> ports[2];
-  std::unique_ptr<ane::Executable> executable;
-};
+#include "mil/printer.h"
+#include "perturb.h"
 
 namespace {
 
 using Access = ane::Surface::Access;
+
+constexpr const char* kEngineDomain = "com.apple.appleneuralengine";
+constexpr const char* kCompilerDomain = "com.apple.appleneuralengine.compiler";
+constexpr EngineError kSuccess{};
+
+// What a fault can pick a program by.
+class Traits {
+ public:
+  Traits(EngineSource source, const ane::mil::Program& program) {
+    int inputs = 0;
+    for (const ane::mil::Operation& operation : program.operations) {
+      inputs += operation.is_input();
+      if (operation.is_input() || operation.kind == "const") continue;
+      names_.insert(operation.kind);
+      ++operations_;
+    }
+    if (inputs > 1) names_.insert("several_inputs");
+    if (program.outputs.size() > 1) names_.insert("several_outputs");
+    if (source.weights_size) names_.insert("blobs");
+    const bool older =
+        std::string_view(source.mil, source.mil_size).find("program(1.0)") != std::string::npos;
+    names_.insert(older ? "dialect_1.0" : "dialect_1.3");
+  }
+
+  // Whether the program has any of the traits that the setting lists.
+  bool Match(const char* setting) const {
+    const char* value = standin_setting(setting);
+    std::istringstream list(value ? value : "");
+    for (std::string trait; std::getline(list, trait, ',');) {
+      if (trait.starts_with("over_") ? operations_ > std::stoi(trait.substr(5)) : names_.contains(trait))
+        return true;
+    }
+    return false;
+  }
+
+ private:
+  std::set<std::string> names_{"any"};
+  int operations_ = 0;
+};
+
+std::atomic<long> compiles, loaded;
 
 // It has a BLAS of its own, so that Accelerate's count is the host's alone.
 ane::Device& Emulator() {
@@ -27,41 +70,113 @@ ane::Device& Emulator() {
   return *device;
 }
 
-std::unique_ptr<ane::Executable> Load(EngineSource source) {
-  return Emulator().Load({"main", {source.mil, source.mil_size}, {source.weights, source.weights_size}});
+std::unique_ptr<ane::Executable> Load(std::string mil, EngineSource source) {
+  return Emulator().Load({"main", std::move(mil), {source.weights, source.weights_size}});
 }
 
-template <class Body>
-const char* Failure(Body body) {
-  thread_local std::string reason;
-  try {
-    body();
-    return nullptr;
-  } catch (const std::exception& error) {
-    return (reason = error.what()).c_str();
+bool Exceeds(long count, const char* setting) {
+  const char* limit = standin_setting(setting);
+  return limit && count > std::atol(limit);
+}
+
+const char* Keep(std::string text) {
+  thread_local std::string kept;
+  return (kept = std::move(text)).c_str();
+}
+
+EngineError Rejection(const std::string& cause) {
+  return {kCompilerDomain, 1, "_ANECompiler : ANECCompile() FAILED", Keep(cause)};
+}
+
+EngineError Full() { return {kEngineDomain, 4, "GetANEFModel: must re-compile", nullptr}; }
+
+// Copies the rows that lie within both, and zeroes the others.
+void CopyRows(const EnginePort& port, EngineMemory from, EngineMemory to) {
+  const size_t size = port.width * port.element_bytes;
+  for (long row = 0; row < port.rows && row * to.row_bytes + size <= to.size_bytes; ++row) {
+    char* const target = static_cast<char*>(to.data) + row * to.row_bytes;
+    if (row * from.row_bytes + size <= from.size_bytes) {
+      std::memcpy(target, static_cast<char*>(from.data) + row * from.row_bytes, size);
+    } else {
+      std::memset(target, 0, size);
+    }
   }
 }
 
 }  // namespace
 
-const char* engine_compile(EngineSource source) {
-  return Failure([&] {
-    try {
-      Load(source);
-    } catch (const ane::DeviceError& error) {
-      if (error.step != ane::DeviceError::Step::kLoad) throw;  // A full engine does not stop the compiler.
+struct EngineProgram {
+  std::vector<ane::mil::Port> ports[2];
+  Traits traits;
+  std::unique_ptr<ane::Executable> executable;
+};
+
+EngineError engine_status(int status, const char* text) {
+  char prefix[32];
+  std::snprintf(prefix, sizeof(prefix), "status=0x%x: ", status);
+  return {kEngineDomain, 8, Keep(prefix + std::string(text)), nullptr};
+}
+
+EngineError engine_compile(EngineSource source) {
+  static std::atomic<int> compiling;
+  struct Turn {
+    Turn() {
+      if (++compiling > 1) standin_violation("two programs were compiled at once");
     }
-  });
+    ~Turn() { --compiling; }
+  } turn;
+  standin_add("compiles", 1);
+  if (standin_fault("crash_service")) {
+    return {"NSCocoaErrorDomain", 4097,
+            "connection to service named com.apple.ANECompilerService was interrupted", nullptr};
+  }
+  if (standin_fault("starve_service")) return {kCompilerDomain, 22, "failed to allocate memory", nullptr};
+  // Nobody reports an error of its own for this, so it looks like any rejection.
+  if (Exceeds(++compiles, "max_compiles")) return Rejection("CompilationFailure");
+  if (standin_fault("fail_compile")) return Rejection("InvalidMILProgram: injected fail_compile");
+  try {
+    const std::string mil(source.mil, source.mil_size);
+    if (Traits(source, ane::mil::Parse(mil)).Match("refuse_compile"))
+      return Rejection("InvalidMILProgram: injected refuse_compile");
+    Load(mil, source);
+  } catch (const std::exception& error) {
+    // A full engine does not stop the compiler.
+    const auto* failure = dynamic_cast<const ane::DeviceError*>(&error);
+    if (!failure || failure->step != ane::DeviceError::Step::kLoad)
+      return Rejection(std::string("InvalidMILProgram: ") + error.what());
+  }
+  return kSuccess;
 }
 
-const char* engine_load(EngineSource source, EngineProgram** program) {
-  return Failure([&] {
-    const auto signature = ane::mil::SignatureOf(ane::mil::Parse({source.mil, source.mil_size}));
-    *program = new EngineProgram{{signature.inputs, signature.outputs}, Load(source)};
-  });
+EngineError engine_load(EngineSource source, EngineProgram** result) {
+  standin_add("loads", 1);
+  if (standin_fault("fail_load")) return engine_status(0x1, "injected fail_load");
+  if (Exceeds(loaded + 1, "max_loaded")) return Full();
+  try {
+    std::string mil(source.mil, source.mil_size);
+    const ane::mil::Program program = ane::mil::Parse(mil);
+    const Traits traits(source, program);
+    if (traits.Match("refuse_load")) return engine_status(0x20004, "injected refuse_load");
+    const bool noise = standin_setting("noise"), other_knots = standin_setting("other_knots");
+    if (noise || other_knots) mil = ane::mil::Print(Perturb(program, noise, other_knots));
+    const ane::mil::Signature signature = ane::mil::SignatureOf(program);
+    *result = new EngineProgram{{signature.inputs, signature.outputs}, traits, Load(mil, source)};
+  } catch (const std::exception& error) {
+    const auto* failure = dynamic_cast<const ane::DeviceError*>(&error);
+    return failure && failure->step == ane::DeviceError::Step::kLoad ? Full()
+                                                                     : engine_status(0x1, error.what());
+  }
+  ++loaded;
+  standin_add("live_programs", 1);
+  return kSuccess;
 }
 
-void engine_unload(EngineProgram* program) { delete program; }
+void engine_unload(EngineProgram* program) {
+  delete program;
+  --loaded;
+  standin_add("live_programs", -1);
+  standin_add("unloads", 1);
+}
 
 size_t engine_port_count(const EngineProgram* program, EngineSide side) {
   return program->ports[side].size();
@@ -74,27 +189,43 @@ EnginePort engine_port(const EngineProgram* program, EngineSide side, size_t ind
     shape.insert(shape.begin(), 4 - shape.size(), 1);
     shape.insert(shape.begin() + 1, 1);
   }
-  const long row_bytes = (shape[4] * ane::mil::SizeBytes(type.dtype) + 63) / 64 * 64;
-  return {name.c_str(), shape[0], shape[1],  shape[2],
-          shape[3],     shape[4], row_bytes, row_bytes * static_cast<long>(type.rows())};
+  const long rows = type.rows(), element_bytes = ane::mil::SizeBytes(type.dtype);
+  return {name.c_str(), shape[0],      shape[1],
+          shape[2],     shape[3],      shape[4],
+          rows,         element_bytes, (shape[4] * element_bytes + 63) / 64 * 64};
 }
 
-const char* engine_evaluate(EngineProgram* program, void* const* inputs, void* const* outputs) {
-  return Failure([&] {
+EngineError engine_evaluate(EngineProgram* program, const EngineMemory* inputs, const EngineMemory* outputs) {
+  if (standin_fault("fail_evaluate")) return engine_status(0x1d, "injected fail_evaluate");
+  if (program->traits.Match("refuse_evaluate")) return engine_status(0x1d, "injected refuse_evaluate");
+  std::vector<EngineMemory> given[2] = {{inputs, inputs + program->ports[kEngineInputs].size()},
+                                        {outputs, outputs + program->ports[kEngineOutputs].size()}};
+  if (standin_setting("swap_inputs") && given[kEngineInputs].size() > 1) {
+    std::swap(given[kEngineInputs][0].data, given[kEngineInputs][1].data);
+    std::swap(given[kEngineInputs][0].size_bytes, given[kEngineInputs][1].size_bytes);
+  }
+  try {
     std::vector<std::unique_ptr<ane::Surface>> owners;
     std::vector<ane::Surface*> surfaces[2];
+    std::vector<EngineMemory> own[2];
     for (EngineSide side : {kEngineInputs, kEngineOutputs}) {
-      for (size_t i = 0; i < program->ports[side].size(); ++i) {
-        const size_t size = engine_port(program, side, i).size_bytes;
+      for (size_t i = 0; i < given[side].size(); ++i) {
+        if (standin_setting("secretly_wider_rows")) given[side][i].row_bytes += 64;
+        const EnginePort port = engine_port(program, side, i);
+        const size_t row_bytes = port.row_bytes, size = port.rows * row_bytes;
         surfaces[side].push_back(owners.emplace_back(Emulator().NewSurface(size)).get());
-        const ane::SurfaceLock lock(*owners.back(), Access::kWrite);
-        std::memcpy(lock.data<void>(), (side == kEngineInputs ? inputs : outputs)[i], size);
+        // The emulator's surfaces keep their address and need no lock.
+        void* const data = ane::SurfaceLock(*owners.back(), Access::kWrite).data<void>();
+        own[side].push_back({std::memset(data, 0, size), size, row_bytes});
+        if (side == kEngineInputs) CopyRows(port, given[side][i], own[side][i]);
       }
     }
-    program->executable->Evaluate(surfaces[kEngineInputs], surfaces[kEngineOutputs]);
-    for (size_t i = 0; i < surfaces[kEngineOutputs].size(); ++i) {
-      const ane::SurfaceLock lock(*surfaces[kEngineOutputs][i], Access::kRead);
-      std::memcpy(outputs[i], lock.data<void>(), engine_port(program, kEngineOutputs, i).size_bytes);
-    }
-  });
+    if (!program->traits.Match("zeros"))
+      program->executable->Evaluate(surfaces[kEngineInputs], surfaces[kEngineOutputs]);
+    for (size_t i = 0; i < own[kEngineOutputs].size(); ++i)
+      CopyRows(engine_port(program, kEngineOutputs, i), own[kEngineOutputs][i], given[kEngineOutputs][i]);
+  } catch (const std::exception& error) {
+    return engine_status(0x1d, error.what());
+  }
+  return kSuccess;
 }

@@ -4,24 +4,25 @@
 
 enum { kMaxBuffers = 255, kMinSurfaceBytes = 49152, kPageBytes = 16384 };
 
-static NSString* const kEngineDomain = @"com.apple.appleneuralengine";
-static NSString* const kCompilerDomain = @"com.apple.appleneuralengine.compiler";
 static NSString* const kUnderlyingErrorKey = @"NSUnderlyingError";  // GNUstep spells it otherwise.
 
-static NSError* NewError(NSString* domain, NSInteger code, NSString* text, NSError* cause) {
-  NSDictionary* details = [NSDictionary
-      dictionaryWithObjectsAndKeys:text, NSLocalizedDescriptionKey, cause, kUnderlyingErrorKey, nil];
-  return [NSError errorWithDomain:domain code:code userInfo:details];
+static NSError* NewError(EngineError error) {
+  NSError* cause = error.cause ? NewError((EngineError){error.domain, error.code, error.cause}) : nil;
+  NSDictionary* details =
+      [NSDictionary dictionaryWithObjectsAndKeys:[NSString stringWithUTF8String:error.text],
+                                                 NSLocalizedDescriptionKey, cause, kUnderlyingErrorKey, nil];
+  return [NSError errorWithDomain:[NSString stringWithUTF8String:error.domain]
+                             code:error.code
+                         userInfo:details];
 }
 
-static BOOL Fail(NSError** error, NSError* reason) {
-  if (error && !standin_setting("no_reasons")) *error = reason;
-  return NO;
+static BOOL Report(NSError** error, EngineError outcome) {
+  if (outcome.text && error && !standin_setting("no_reasons")) *error = NewError(outcome);
+  return !outcome.text;
 }
 
 static BOOL FailWithStatus(NSError** error, int status, const char* text) {
-  return Fail(error,
-              NewError(kEngineDomain, 8, [NSString stringWithFormat:@"status=0x%x: %s", status, text], nil));
+  return Report(error, engine_status(status, text));
 }
 
 // Checks the arguments that every step takes, and raises the fault named `fault`.
@@ -108,39 +109,20 @@ static void SetNumber(NSMutableDictionary* entry, NSString* key, long value) {
 }
 
 - (BOOL)compileWithQoS:(unsigned)qos options:(NSDictionary*)options error:(NSError**)error {
-  static long compiling;
   Begin("raise_compile", qos, options);
-  standin_add("compiles", 1);
-  if (__sync_add_and_fetch(&compiling, 1) > 1) standin_violation("two programs were compiled at once");
-  const char* rejection = standin_fault("fail_compile")
-                              ? "injected fail_compile"
-                              : engine_compile(Source(descriptor->text, descriptor->blobs));
-  __sync_sub_and_fetch(&compiling, 1);
+  EngineError outcome = engine_compile(Source(descriptor->text, descriptor->blobs));
   // Last, so that another process has had its chance to disturb the files.
   if (![self stagedFilesMatch]) {
-    return Fail(error, NewError(kEngineDomain, 10, @"verifyBundleAtPath: invalid model", nil));
+    outcome = (EngineError){"com.apple.appleneuralengine", 10, "verifyBundleAtPath: invalid model"};
   }
-  if (rejection) {
-    NSError* cause =
-        NewError(kCompilerDomain, 1, [NSString stringWithFormat:@"InvalidMILProgram: %s", rejection], nil);
-    return Fail(error, NewError(kCompilerDomain, 1, @"_ANECompiler : ANECCompile() FAILED", cause));
-  }
-  return [[NSData data] writeToFile:[self cachePath] atomically:NO];
+  return Report(error, outcome) && [[NSData data] writeToFile:[self cachePath] atomically:NO];
 }
 
 - (BOOL)loadWithQoS:(unsigned)qos options:(NSDictionary*)options error:(NSError**)error {
   Begin("raise_load", qos, options);
-  standin_add("loads", 1);
   if (program) standin_violation("a model was loaded twice");
-  if (standin_fault("fail_load")) return FailWithStatus(error, 0x20004, "injected fail_load");
   if (![self compiledModelExists]) return FailWithStatus(error, 0x1, "the model is not compiled");
-  const char* failure = engine_load(Source(descriptor->text, descriptor->blobs), &program);
-  if (failure) {
-    return Fail(error,
-                NewError(kEngineDomain, 4, [NSString stringWithFormat:@"GetANEFModel: %s", failure], nil));
-  }
-  standin_add("live_programs", 1);
-  return YES;
+  return Report(error, engine_load(Source(descriptor->text, descriptor->blobs), &program));
 }
 
 - (BOOL)unloadWithQoS:(unsigned)qos error:(NSError**)error {
@@ -149,8 +131,6 @@ static void SetNumber(NSMutableDictionary* entry, NSString* key, long value) {
   if (!program) return FailWithStatus(error, 0x1, "the model is not loaded");
   engine_unload(program);
   program = NULL;
-  standin_add("live_programs", -1);
-  standin_add("unloads", 1);
   Begin("raise_unload", qos, [NSDictionary dictionary]);
   return standin_fault("fail_unload") ? FailWithStatus(error, 0x1, "injected fail_unload") : YES;
 }
@@ -197,7 +177,7 @@ static void SetNumber(NSMutableDictionary* entry, NSString* key, long value) {
 }
 
 // Fills `memory`, by port, and returns what is wrong with that side of the request, if anything.
-- (const char*)bind:(_ANERequest*)request side:(enum EngineSide)side memory:(void**)memory {
+- (const char*)bind:(_ANERequest*)request side:(enum EngineSide)side memory:(EngineMemory*)memory {
   const size_t count = engine_port_count(program, side);
   if (count == 0 || count > kMaxBuffers || [request->surfaces[side] count] != count ||
       [request->indices[side] count] != count) {
@@ -207,13 +187,17 @@ static void SetNumber(NSMutableDictionary* entry, NSString* key, long value) {
     StandinSurface* surface = ((_ANEIOSurfaceObject*)[request->surfaces[side] objectAtIndex:i])->surface;
     const size_t symbol = [[request->indices[side] objectAtIndex:i] unsignedIntegerValue];
     const size_t port = [self portOfSymbol:symbol side:side];
-    if (symbol >= count || memory[port]) return "wrong symbol index";
+    if (symbol >= count || memory[port].data) return "wrong symbol index";
+    const EnginePort layout = engine_port(program, side, port);
     if (surface->size < kMinSurfaceBytes || surface->size % kPageBytes != 0 ||
-        surface->size < (size_t)engine_port(program, side, port).size_bytes) {
+        surface->size < (size_t)(layout.rows * layout.row_bytes)) {
       return "IOSurface smaller than the model expects";
     }
     if (surface->read_locks || surface->write_locks) return "IOSurface is locked";
-    memory[port] = surface->bytes;
+    memory[port] = (EngineMemory){surface->bytes, surface->size, layout.row_bytes};
+  }
+  for (size_t i = 1; i < count && standin_setting("equal_surfaces"); ++i) {
+    if (memory[i].size_bytes != memory[0].size_bytes) return "the surfaces differ in size";  // C7.
   }
   return NULL;
 }
@@ -226,11 +210,9 @@ static void SetNumber(NSMutableDictionary* entry, NSString* key, long value) {
   RequireClass(request, [_ANERequest class], "the request");
   standin_add("evaluations", 1);
   if (!program) return FailWithStatus(error, 0x2, "the model is not loaded");
-  if (standin_fault("fail_evaluate")) return FailWithStatus(error, 0x1d, "injected fail_evaluate");
-  void *inputs[kMaxBuffers] = {}, *outputs[kMaxBuffers] = {};
+  EngineMemory inputs[kMaxBuffers] = {}, outputs[kMaxBuffers] = {};
   const char* failure = [self bind:request side:kEngineInputs memory:inputs];
   if (!failure) failure = [self bind:request side:kEngineOutputs memory:outputs];
-  if (!failure) failure = engine_evaluate(program, inputs, outputs);
-  return failure ? FailWithStatus(error, 0x1d, failure) : YES;
+  return Report(error, failure ? engine_status(0x1d, failure) : engine_evaluate(program, inputs, outputs));
 }
 @end
