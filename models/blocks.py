@@ -59,6 +59,9 @@ def _rope_tables(config: Config, length: int) -> tuple[np.ndarray, np.ndarray, n
     """Returns the [T, 1, E] cosines and sines, and the [E, E] matrix that turns halves (a, b) into (-b, a)."""
     half = config.head_dim // 2
     frequencies = config.rope_base ** -(np.arange(half) / half)
+    if config.rope_stretch != 1:
+        ramp = 2 * np.pi / np.array([config.rope_stretch_to, config.rope_stretch_from])
+        frequencies *= np.interp(frequencies, ramp, [1 / config.rope_stretch, 1])
     angles = np.outer(np.arange(length), np.tile(frequencies, 2))[:, None]
     # A product in place of slices and a concatenation along the last axis, which some chips cannot compile.
     quarter_turn = np.eye(2 * half, k=half, dtype=np.float32) - np.eye(2 * half, k=-half, dtype=np.float32)

@@ -19,6 +19,9 @@ class Config:
       head_dim: the width of one head, which need not be `dim // n_heads`.
       context_len: the longest sequence that the model is meant for. It sets defaults; longer input still runs.
       rope_base: the base of the rotary embedding's wavelengths.
+      rope_stretch: Llama 3's factor on the long wavelengths; 1 leaves them alone.
+      rope_stretch_from: wavelengths up to this many tokens are not stretched.
+      rope_stretch_to: wavelengths of at least this many tokens are stretched in full, and those in between in part.
       norm_eps: what RMSNorm adds to the mean square.
       qk_norm: whether each head's queries and keys pass through RMSNorm, as in Qwen3.
       qkv_bias: whether the query, key and value projections have biases, as in Qwen2.
@@ -35,6 +38,9 @@ class Config:
     head_dim: int
     context_len: int = 1024
     rope_base: float = 1e4
+    rope_stretch: float = 1.0
+    rope_stretch_from: float = 2048.0
+    rope_stretch_to: float = 8192.0
     norm_eps: float = 1e-5
     qk_norm: bool = False
     qkv_bias: bool = False
@@ -51,6 +57,8 @@ class Config:
             )
         if self.head_dim % 2:
             raise ValueError(f"config: RoPE rotates pairs of channels, so head_dim must be even; got {self.head_dim}.")
+        if self.rope_stretch_from >= self.rope_stretch_to:
+            raise ValueError("config: rope_stretch_from must be less than rope_stretch_to.")
 
     @property
     def residual_scale(self) -> float:

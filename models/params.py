@@ -1,9 +1,11 @@
 """The layout of a model's weights, and their random initial values."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_ane.models.config import Config
 
@@ -58,9 +60,24 @@ def param_count(config: Config) -> int:
 
 def named_leaves(tree: Params) -> dict[str, Any]:
     """Returns the leaves of `tree` in order, under names such as "layers.0.attention.wq"."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda node: hasattr(node, "shape"))  # adapted matrices too
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def build_params(config: Config, weight: Callable[[str], Any]) -> Params:
+    """Returns the pytree whose leaf called `name` is `weight(name)`, as a float32 array."""
+    shapes = param_shapes(config)
+    leaves = [jnp.asarray(np.ascontiguousarray(weight(name), np.float32)) for name in named_leaves(shapes)]
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+
+def folded_leaves(config: Config, params: Params) -> dict[str, np.ndarray]:
+    """Returns `named_leaves` for a format that has no residual scale: it goes into each branch's last matrix."""
+    check_params(config, params)
+    leaves = {name: np.asarray(leaf, np.float32) for name, leaf in named_leaves(params).items()}
+    if not config.scale_residual:
+        return leaves
+    return {name: w * config.residual_scale if name.endswith(("wo", "w2")) else w for name, w in leaves.items()}
 
 
 def check_params(config: Config, params: Params) -> None:

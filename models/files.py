@@ -1,0 +1,70 @@
+"""What every format needs of the file system: errors that name the file, and outputs that appear whole or not at all."""
+
+import contextlib
+import json
+import os
+import shutil
+import struct
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+Source = str | os.PathLike[str]
+
+_MAX_JSON_BYTES = 2**28  # The largest published tokenizer.json is about an eighth of this.
+
+
+@contextlib.contextmanager
+def reading(path: Source) -> Iterator[None]:
+    """Turns what malformed contents raise into a ValueError that names `path`."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"Cannot read {path}: it has no {error} entry.") from error
+    except (AttributeError, RecursionError, TypeError, ValueError, struct.error, safetensors.SafetensorError) as error:
+        raise ValueError(f"Cannot read {path}: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object that `path` holds."""
+    with reading(path):
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {_MAX_JSON_BYTES >> 20} MiB.")
+        value = json.loads(path.read_bytes())
+        if not isinstance(value, dict):
+            raise ValueError("it does not hold a JSON object.")
+        return value
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def require_vacant(path: Path) -> None:
+    """Raises FileExistsError unless `path` is absent or an empty folder."""
+    if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
+        raise FileExistsError(f"{path} already exists, and is never overwritten. Remove it, or choose another name.")
+
+
+@contextlib.contextmanager
+def creating(path: Path) -> Iterator[Path]:
+    """Yields a place to write a new file or flat folder, which moves to `path` once it is complete and on disk."""
+    require_vacant(path)
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=target.parent))
+    partial = scratch / target.name
+    try:
+        yield partial
+        for written in partial.iterdir() if partial.is_dir() else [partial]:
+            with written.open("rb") as file:
+                os.fsync(file.fileno())
+        require_vacant(path)
+        partial.replace(target)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise OSError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

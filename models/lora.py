@@ -1,0 +1,97 @@
+"""Low-rank adaptation: each projection `h @ w` becomes `h @ w + (h @ a) @ b`, and only `a` and `b` are trained.
+
+adapters = lora.init(config, params, rank=8, key=key)
+grads = jax.grad(lambda adapters: models.loss(config, lora.attach(params, adapters), tokens))(adapters)
+models.save(folder, config, lora.merge(params, adapters))
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ane.models.config import Config
+from jax_ane.models.params import Params, check_params, param_shapes
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Adapted:
+    """Stands in for the matrix `w + a @ b` without forming it, so `w` reaches the device as it is and needs no dW."""
+
+    w: jax.Array
+    a: jax.Array
+    b: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.w.shape
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(_merged(self.w, self.a, self.b), dtype)
+
+    def __rmatmul__(self, h: jax.Array) -> jax.Array:
+        return h @ self.w + (h @ self.a) @ self.b
+
+
+def shapes(config: Config, rank: int) -> Params:
+    """Returns the pytree of adapters with a `jax.ShapeDtypeStruct` for each leaf, allocating nothing.
+
+    Every [in, out] matrix of every layer has an `a` of [in, rank] and a `b` of [rank, out], under the same keys.
+    """
+    if isinstance(rank, bool) or not isinstance(rank, int) or not 1 <= rank <= config.dim:
+        raise ValueError(f"The LoRA rank must be an integer from 1 to the model's width, {config.dim}; got {rank!r}.")
+
+    def pair(rows: int, columns: int) -> Params:
+        return {
+            "a": jax.ShapeDtypeStruct((rows, rank), jnp.float32),
+            "b": jax.ShapeDtypeStruct((rank, columns), jnp.float32),
+        }
+
+    def pairs(weights: Params) -> Params:
+        return {name: pair(*w.shape) for name, w in weights.items() if w.ndim == 2}
+
+    return {"layers": [{block: pairs(w) for block, w in layer.items()} for layer in param_shapes(config)["layers"]]}
+
+
+def init(config: Config, params: Params, rank: int, key: jax.Array) -> Params:
+    """Returns adapters for `params` that change nothing yet: `a` is normal with variance 1/in, and `b` is zero."""
+    check_params(config, params)
+    leaves, structure = jax.tree.flatten_with_path(shapes(config, rank))
+
+    def draw(name: str, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
+        return jax.random.normal(key, shape, jnp.float32) * shape[0] ** -0.5 if name == "a" else jnp.zeros(shape, "f4")
+
+    keys = jax.random.split(key, len(leaves))
+    return jax.tree.unflatten(structure, [draw(path[-1].key, x.shape, k) for (path, x), k in zip(leaves, keys)])
+
+
+def attach(params: Params, adapters: Params) -> Params:
+    """Returns weights for `forward`, `loss`, `loss_sum`, `generate` and `save` that apply the adapters."""
+    return _combine(params, adapters, _Adapted)
+
+
+def merge(params: Params, adapters: Params) -> Params:
+    """Returns ordinary weights with the adapters added in."""
+    return _combine(params, adapters, _merged)
+
+
+def _merged(w: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    return w + jnp.matmul(a, b, precision="highest")
+
+
+def _combine(params: Params, adapters: Params, join: Callable[..., Any]) -> Params:
+    if len(adapters["layers"]) != len(params["layers"]):
+        raise ValueError(f"Adapters for {len(adapters['layers'])} layers do not fit {len(params['layers'])} layers.")
+
+    def adapt(weights: Params, pairs: Params) -> Params:
+        return weights | {name: join(weights[name], pair["a"], pair["b"]) for name, pair in pairs.items()}
+
+    layers = [
+        layer | {block: adapt(layer[block], pairs) for block, pairs in additions.items()}
+        for layer, additions in zip(params["layers"], adapters["layers"])
+    ]
+    return params | {"layers": layers}

@@ -1,0 +1,110 @@
+"""Reading a model or its tokenizer from any source, and writing one for other tools."""
+
+from pathlib import Path
+from types import ModuleType
+from typing import Literal
+
+from jax_ane.models import hub, huggingface, llama2c, llama2c_tokenizer, maderix, storage
+from jax_ane.models import tokenizer as tokenizer_files
+from jax_ane.models.config import PRESETS, Config
+from jax_ane.models.files import Source, creating, require_vacant
+from jax_ane.models.params import Params
+from jax_ane.models.tokenizer import Tokenizer
+
+Format = Literal["hf", "llama2c"]
+
+_SNIFF_BYTES = 64
+
+
+def load(source: Source) -> tuple[Config, Params]:
+    """Returns the architecture and the float32 weights of a trained model.
+
+    Args:
+      source: a Hugging Face hub id or folder (Llama, Qwen2 or Qwen3), a llama2.c model file, a maderix/ANE checkpoint,
+        or the folder of a `jax-ane train` run.
+
+    Raises:
+      FileNotFoundError: The source, or one of its files, is missing.
+      ValueError: A file is damaged, or asks for mathematics that is not implemented.
+    """
+    load_config(source)  # A model that would be refused is refused before its weights are downloaded.
+    path = hub.locate(source, huggingface.HUB_FILES)
+    return _reader(path).load(path)
+
+
+def load_config(source: Source) -> Config:
+    """Returns the architecture of the model that `load` would read, without reading or downloading its weights."""
+    if source in PRESETS and not Path(source).exists():
+        raise FileNotFoundError(f"{source} is a preset, which has no trained weights. Name a model or a run's folder.")
+    path = hub.locate(source, [huggingface.CONFIG_FILE])
+    return _reader(path).load_config(path)
+
+
+def _reader(path: Path) -> ModuleType:
+    if not path.is_dir():
+        return maderix if _opening(path).startswith(maderix.MAGIC) else llama2c
+    return huggingface if (path / huggingface.CONFIG_FILE).is_file() else storage
+
+
+def load_tokenizer(source: Source) -> Tokenizer | None:
+    """Returns the tokenizer of `source`, or None if it is a model that has none.
+
+    Args:
+      source: anything that `load` takes, a tokenizer.json, or a llama2.c tokenizer file. The tokenizer of a model file
+        NAME.bin is NAME.tokenizer.bin or tokenizer.bin beside it.
+    """
+    path = hub.locate(source, tokenizer_files.HUB_FILES)
+    if path.is_dir():
+        candidates = [path / tokenizer_files.SPEC_FILE, path / tokenizer_files.LLAMA2C_FILE]
+    elif path.suffix != ".json" and (_reader(path) is maderix or llama2c.is_header(_opening(path))):
+        candidates = [_companion(path), path.with_name(tokenizer_files.LLAMA2C_FILE)]
+    else:
+        candidates = [path]
+    if (found := next(filter(Path.exists, candidates), None)) is None:
+        return None
+    return tokenizer_files.read(found) if found.suffix == ".json" else llama2c_tokenizer.read(found)
+
+
+def save(
+    path: Source, config: Config, params: Params, tokenizer: Tokenizer | None = None, *, format: Format = "hf"
+) -> None:
+    """Writes a model for other tools, in float32, with its residual scale and any attached adapters folded in.
+
+    Args:
+      path: a new or empty folder for "hf", a new file for "llama2c". It appears whole or not at all.
+      tokenizer: goes into the folder. Beside a file NAME.bin goes NAME.tokenizer.bin, if it came from llama2.c.
+      format: "hf" for a Hugging Face folder, "llama2c" for the file that llama2.c's `run` reads.
+
+    Raises:
+      FileExistsError: Something is at `path` already.
+      ValueError: The format cannot express the model.
+    """
+    check_save(path, config, tokenizer, format=format)
+    if format == "hf":
+        huggingface.save(Path(path), config, params, tokenizer)
+        return
+    llama2c.save(Path(path), config, params)
+    if tokenizer is not None and tokenizer.llama2c_bytes is not None:
+        with creating(_companion(Path(path))) as partial:
+            partial.write_bytes(tokenizer.llama2c_bytes)
+
+
+def check_save(path: Source, config: Config, tokenizer: Tokenizer | None, *, format: Format) -> None:
+    """Raises what `save` would, without needing the weights."""
+    if format not in ("hf", "llama2c"):
+        raise ValueError(f'format must be "hf" or "llama2c", not {format!r}.')
+    (huggingface if format == "hf" else llama2c).describe(config)
+    if tokenizer is not None:
+        tokenizer.check_fits(config.vocab_size)
+    require_vacant(Path(path))
+    if format == "llama2c" and tokenizer is not None and tokenizer.llama2c_bytes is not None:
+        require_vacant(_companion(Path(path)))
+
+
+def _companion(model_file: Path) -> Path:
+    return model_file.with_name(f"{model_file.stem}.{tokenizer_files.LLAMA2C_FILE}")
+
+
+def _opening(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_SNIFF_BYTES)
