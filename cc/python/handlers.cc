@@ -71,12 +71,16 @@ ffi::Future Enqueue(Lane& lane, const char* what, std::string_view name, ffi::Re
     for (size_t i = 0; i < args.size(); ++i) operands.push_back(Borrow(Unwrap(args.get<ffi::AnyBuffer>(i))));
     for (size_t i = 0; i < rets.size(); ++i) results.push_back(Borrow(*Unwrap(rets.get<ffi::AnyBuffer>(i))));
     lane.Submit([promise, subject = title(), call = make(), operands = std::move(operands),
-                 results = std::move(results)]() mutable {
+                 results = std::move(results), queued = Clock::now()]() mutable {
+      const Clock::time_point started = Clock::now();
       const ffi::Error failure = Guarded(
           [&] { return subject + " on (" + Describe(operands) + ")"; },
           [&] {
             Dispatcher::Get().WithRuntime([&](Runtime& runtime) { call(runtime, operands, results); });
           });
+      Trace& trace = Dispatcher::Get().stats.trace;
+      trace.Add("queued", subject, queued, started);
+      trace.Add("call", subject, started, Clock::now());
       failure.success() ? promise.SetAvailable() : promise.SetError(failure);
     });
   });

@@ -63,6 +63,20 @@ size_t ResidentBytes(const Addresses& addresses) {
   return total;
 }
 
+void EnableNullDevice(bool enabled, double backward_seconds) {
+  Dispatcher::Get().WithRuntime(
+      [&](Runtime& runtime) { runtime.null_device().Enable(enabled, backward_seconds); });
+}
+
+nb::list StopTrace() {
+  nb::list spans;
+  for (const Trace::Span& span : Dispatcher::Get().stats.trace.Stop()) {
+    spans.append(nb::make_tuple(span.kind, span.name, std::hash<std::thread::id>()(span.thread),
+                                span.begin.count(), span.end.count()));
+  }
+  return spans;
+}
+
 nb::dict Totals() {
   const Stats& stats = Dispatcher::Get().stats;
   nb::dict totals;
@@ -73,9 +87,9 @@ nb::dict Totals() {
   totals["weight_bytes_staged"] = stats.weight_bytes_staged.load();
   totals["activation_bytes_moved"] = stats.activation_bytes_moved.load();
   totals["weight_grad_calls"] = stats.weight_grad_calls.load();
-  totals["device_seconds"] = stats.device_ns * 1e-9;
-  totals["staging_seconds"] = stats.staging_ns * 1e-9;
-  totals["weight_grad_seconds"] = stats.weight_grad_ns * 1e-9;
+  totals["device_seconds"] = stats.device_ns.total * 1e-9;
+  totals["staging_seconds"] = stats.staging_ns.total * 1e-9;
+  totals["weight_grad_seconds"] = stats.weight_grad_ns.total * 1e-9;
   totals["fallbacks"] = stats.fallbacks.load();
   totals["nonfinite_calls"] = stats.nonfinite_calls.load();
   totals["live_surfaces"] = stats.live_surfaces.load();
@@ -105,6 +119,9 @@ void BindRuntime(nb::module_ module) {
   module.def("pin_weights", PinWeights, "addresses"_a);
   module.def("unpin_weights", UnpinWeights, "addresses"_a);
   module.def("resident_bytes", ResidentBytes, "addresses"_a);
+  module.def("enable_null_device", EnableNullDevice, "enabled"_a, "backward_seconds"_a = 0.0);
+  module.def("start_trace", [] { Dispatcher::Get().stats.trace.Start(); });
+  module.def("stop_trace", StopTrace);
   module.def("stats", Totals);
 }
 

@@ -98,7 +98,11 @@ Outcome Evaluation::Run(const PhaseCall& call) {
   if (!Observe(call, inputs)) return Outcome::kNonFinite;
   if (format_ == Format::kHalf) ranges_.Choose(phase);
 
-  for (int slot : phase.outputs) slots_[slot] = NewSlot(slot);
+  NullDevice& null_device = runtime_.null_device();
+  const bool is_null = format_ == Format::kHalf && null_device.enabled();
+  for (int slot : phase.outputs) {
+    slots_[slot] = is_null ? null_device.TakeOutput(SlotBytes(plan_.slots[slot], format_)) : NewSlot(slot);
+  }
   for (int slot : phase.zeros) {
     const SurfaceLock lock(*(slots_[slot] = NewSlot(slot)), Access::kWrite);
     std::memset(lock.data<void>(), 0, SlotBytes(plan_.slots[slot], format_));
@@ -111,6 +115,7 @@ Outcome Evaluation::Run(const PhaseCall& call) {
     DrainResults(call, peaks);
     if (format_ == Format::kWide) return Outcome::kDone;
     ReadPeaks(phase, peaks);
+    if (is_null) return Outcome::kDone;  // Its peaks say nothing.
     const Ranges::Verdict verdict = ranges_.Review(phase, peaks);
     if (verdict == Ranges::Verdict::kAccept) return Outcome::kDone;
     if (verdict == Ranges::Verdict::kOutOfRange) return Outcome::kOutOfRange;
@@ -195,6 +200,9 @@ void Evaluation::EvaluateOnDevice(const PhaseCall& call) {
   const std::shared_ptr<Executable> program = runtime_.ProgramFor(call.name, call.mil);
   Stopwatch stopwatch(runtime_.stats().device_ns);
   ++runtime_.stats().dispatches;
+  if (const NullDevice& null_device = runtime_.null_device(); null_device.enabled()) {
+    return null_device.Evaluate(/*is_backward=*/&call.phase != &plan_.phases[0]);
+  }
   program->Evaluate(inputs, outputs);
 }
 

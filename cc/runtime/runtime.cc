@@ -72,6 +72,8 @@ const Runtime::Backend& Runtime::Open() {
     if (!why_not.empty()) backend.description += ", because " + OneLine(why_not);
   }
   backend.pool = std::make_unique<SurfacePool>(*backend.device, MemoryBytes() / 3, stats_.live_surfaces);
+  backend.null_device =
+      std::make_unique<NullDevice>(*backend.device, MemoryBytes() / 3, stats_.live_surfaces);
   if (options_.device == Choice::kAuto) AnnounceOnce("device", "using " + backend.description);
   return backend_.emplace(std::move(backend));
 }

@@ -12,6 +12,7 @@
 #include "device/device.h"
 #include "emulator/emulator.h"
 #include "runtime/lru_cache.h"
+#include "runtime/null_device.h"
 #include "runtime/plan.h"
 #include "runtime/ranges.h"
 #include "runtime/residents.h"
@@ -53,6 +54,7 @@ class Runtime {
   // These open the device on first use. If that fails they throw, and the next call tries again.
   Device& device() { return *Open().device; }
   SurfacePool& pool() { return *Open().pool; }
+  NullDevice& null_device() { return *Open().null_device; }
   const Blas& blas() { return *Open().blas; }
   const std::string& description() { return Open().description; }
 
@@ -69,6 +71,7 @@ class Runtime {
     std::shared_ptr<Blas> blas;
     std::unique_ptr<Device> device;
     std::unique_ptr<SurfacePool> pool;
+    std::unique_ptr<NullDevice> null_device;
     std::string description;
   };
 

@@ -8,11 +8,12 @@ import argparse
 import importlib.metadata
 from collections.abc import Sequence
 
-from jax_ane.cli import train
+from jax_ane.cli import bench, train
 from jax_ane.cli.terminal import notice
 
 _COMMANDS = {
     "train": train,
+    "bench": bench,
 }
 
 # Bad input, a file that cannot be read or written, a device that fails, too little memory, and divergence.

@@ -1,0 +1,77 @@
+"""What the runtime's threads did during one call of a function."""
+
+import collections
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from jax_ane import _native
+
+# An instant belongs to the first of these kinds that is under way, or else to XLA. A call that is queued or running,
+# and is doing none of the first three, waits: for a thread, a lock or its own bookkeeping.
+_PARTS = {"device": "device", "staging": "staging", "dW": "dw", "call": "waiting", "queued": "waiting"}
+
+
+class Span(NamedTuple):
+    kind: str
+    name: str
+    thread: int
+    begin: float
+    end: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    """The spans of one run, in seconds from its start, and its length on the clock and on all CPUs together."""
+
+    seconds: float
+    cpu_seconds: float
+    spans: list[Span]
+
+    def busy_seconds(self, kind: str) -> float:
+        return sum(span.end - span.begin for span in self.spans if span.kind == kind)
+
+    def hidden_share(self, kind: str) -> float:
+        """The share of one kind of work that was done while the device was busy."""
+        work, device = ([span for span in self.spans if span.kind == k] for k in (kind, "device"))
+        overlap = sum(max(0, min(a.end, b.end) - max(a.begin, b.begin)) for a in work for b in device)
+        return overlap / self.busy_seconds(kind)
+
+    def split_ms(self) -> dict[str, float]:
+        """Divides the run into parts that add up to it. What overlaps the device counts as the device."""
+        edges = sorted(edge for s in self.spans for edge in ((s.begin, 1, s.kind), (s.end, -1, s.kind)))
+        under_way: collections.Counter[str] = collections.Counter()
+        split = dict.fromkeys(_PARTS.values(), 0.0)
+        for (now, change, kind), (then, _, _) in itertools.pairwise(edges):
+            under_way[kind] += change
+            if part := next((part for kind, part in _PARTS.items() if under_way[kind] > 0), None):
+                split[part] += 1e3 * (then - now)
+        return split | {"xla": 1e3 * self.seconds - sum(split.values())}
+
+
+def record(run: Callable[[], object]) -> Timeline:
+    """Times `run`, which must wait for its results."""
+    start, cpu_start = time.perf_counter(), time.process_time()
+    _native.start_trace()
+    try:
+        run()
+    finally:
+        spans = _native.stop_trace()
+    return Timeline(time.perf_counter() - start, time.process_time() - cpu_start, [Span(*span) for span in spans])
+
+
+def perfetto_trace(timelines: Mapping[str, Timeline]) -> dict[str, Any]:
+    """Returns Chrome's JSON trace format, which ui.perfetto.dev opens, with each timeline as a process."""
+    events: list[dict[str, Any]] = []
+    for pid, (title, timeline) in enumerate(timelines.items(), 1):
+        events.append({"ph": "M", "pid": pid, "name": "process_name", "args": {"name": title}})
+        tids: dict[int, int] = {}
+        # Queued calls overlap without nesting, which a track cannot show.
+        for span in [Span("update", "update", 0, 0, timeline.seconds), *timeline.spans]:
+            if span.kind != "queued":
+                track = {"pid": pid, "tid": 100 * pid + tids.setdefault(span.thread, len(tids))}
+                times = {"ts": 1e6 * span.begin, "dur": 1e6 * (span.end - span.begin)}
+                events.append({"ph": "X", "name": span.name, "cat": span.kind, **track, **times})
+    return {"traceEvents": events, "displayTimeUnit": "ms"}

@@ -1,0 +1,99 @@
+"""Measure speed and memory on this machine."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from jax_ane.cli.terminal import notice, result
+
+EXAMPLE = "jax-ane bench step --model stories110m --batch 4"
+
+_PART_NAMES = {"device": "device", "staging": "staging", "dw": "dW", "waiting": "waiting", "xla": "XLA"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    benchmarks = parser.add_subparsers(metavar="BENCHMARK", required=True)
+    for name, summary, add_flags, measure in [
+        ("step", "Time one whole training update, and the host's part in it.", _step_arguments, _step),
+    ]:
+        benchmark = benchmarks.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        benchmark.set_defaults(measure=measure)
+        add_flags(benchmark)
+        benchmark.add_argument("--json", action="store_true", help="print the figures as one JSON object")
+        benchmark.add_argument(
+            "--traceback", action="store_true", default=argparse.SUPPRESS, help="show where an error came from"
+        )
+
+
+def run(args: argparse.Namespace) -> None:
+    import jax
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        figures, text = args.measure(args)
+    result(json.dumps(figures) if args.json else text)
+
+
+def _step_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default="stories110m", metavar="NAME", help="tiny, stories110m (default) or qwen3-0.6b")
+    add("--batch", type=int, default=1, metavar="N", help="sequences per micro-batch (default: 1)")
+    add("--seq-len", type=int, metavar="N", help="tokens per sequence (default: the model's context, up to 256)")
+    add("--accum", type=int, default=1, metavar="N", help="micro-batches per update (default: 1)")
+    add("--weight-grads", choices=("cpu", "ane"), default="cpu", help="where dW is computed (default: cpu)")
+    add("--runs", type=int, default=5, metavar="N", help="timed updates behind each median (default: 5)")
+    add("--no-plain", action="store_true", help="do not time the same model in plain JAX")
+    add("--trace", type=Path, metavar="FILE", help="write a JSON trace of the median updates, for ui.perfetto.dev")
+
+
+def _step(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    from jax_ane import models
+    from jax_ane.bench import step, timeline
+    from jax_ane.training import memory
+    from jax_ane.training.settings import Settings
+
+    if args.runs < 1:
+        raise ValueError(f"--runs must be at least 1; got {args.runs}.")
+    config = models.preset(args.model)
+    length = {} if args.seq_len is None else {"seq_len": args.seq_len}
+    settings = Settings.for_model(config, batch=args.batch, accum=args.accum, **length)
+    memory.check_fits(config, settings, memory.machine_bytes())
+    if args.trace:
+        args.trace.open("a").close()  # A path that cannot be written should fail now, and not minutes later.
+
+    report = step.measure(
+        config, settings, weight_grads=args.weight_grads, runs=args.runs, plain=not args.no_plain, announce=notice
+    )
+    if args.trace:
+        args.trace.write_text(json.dumps(timeline.perfetto_trace(report.timelines)))
+    shape = {"batch": settings.batch, "seq_len": settings.seq_len, "accum": settings.accum}
+    figures = {"model": args.model, **shape, "weight_grads": args.weight_grads, **report.figures}
+    return figures, _step_text(figures)
+
+
+def _step_text(figures: dict[str, Any]) -> str:
+    def split(key: str) -> str:
+        return ", ".join(f"{_PART_NAMES[part]} {ms:,.1f}" for part, ms in figures[key].items())
+
+    device = "{device}, chip {chip}".format_map(figures)
+    rows = [
+        ("Update", "update_ms", "{:,.1f} ms", f"{device}: {split('update_split_ms')}"),
+        ("Host alone", "host_ms", "{:,.1f} ms", f"null device: {split('host_split_ms')}"),
+        ("Plain JAX", "plain_ms", "{:,.1f} ms", f"CPU, float32, jax {figures['jax']}"),
+        ("dW hidden", "dw_hidden_share", "{:.0%}", f"of {figures['dw_ms']:,.1f} ms, behind a device that sleeps"),
+        ("Dispatches", "dispatches", "{:g}", "and {retries:g} retries; {probes} probes in all".format_map(figures)),
+        ("Fallbacks", "fallbacks", "{:g}", "calls that ran on the CPU"),
+        ("Weights staged", "weight_bytes_per_param", "{:.2f}", "bytes a parameter"),
+        ("Activations", "activation_mb", "{:,.1f} MB", "staged and read back"),
+        ("On the device", "device_flop_share", "{:.1%}", "of forward and dx FLOP"),
+        ("Peak memory", "peak_memory_gb", "{:.2f} GB", device),
+    ]
+    title = "{model}, random weights, {accum} x {batch} x {seq_len} tokens an update, --weight-grads {weight_grads}"
+    lines = [
+        f"{name:<15}{layout.format(figures[key]):>12}   {note}"
+        for name, key, layout, note in rows
+        if figures[key] is not None
+    ]
+    return "\n".join([title.format_map(figures), *lines])
