@@ -2,6 +2,7 @@
 
 from jax_ane.models import lora
 from jax_ane.models.config import PRESETS, Config, preset
+from jax_ane.models.generation import generate
 from jax_ane.models.params import Params, init, param_count, param_shapes
 from jax_ane.models.sources import load, load_config, load_tokenizer, save
 from jax_ane.models.storage import save_weights
@@ -15,6 +16,7 @@ __all__ = [
     "Tokenizer",
     "byte_tokenizer",
     "forward",
+    "generate",
     "init",
     "load",
     "load_config",

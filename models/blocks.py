@@ -4,10 +4,12 @@ Legend: B batch, T sequence, D width, V vocabulary, K key/value heads, G query h
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_ane.models.config import Config
 from jax_ane.models.params import Params
@@ -15,19 +17,50 @@ from jax_ane.models.params import Params
 
 def attention(config: Config, w: Params, x: jax.Array) -> jax.Array:
     """The causal self-attention branch, from its norm to its output projection: [B, T, D] -> [B, T, D]."""
-    batch, length, _ = x.shape
+    length = x.shape[1]
+    q, k, v = _heads(config, w, x, *rope_tables(config, length))
+    return _mix(config, w, q, k, v, jnp.tri(length, dtype=bool))
+
+
+def attention_after(
+    config: Config, w: Params, x: jax.Array, rope: Sequence[jax.Array], past: Sequence[jax.Array], start: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`attention` for tokens that follow `start` earlier ones.
+
+    Args:
+      x: [B, T, D].
+      rope: these tokens' rows of `rope_tables`.
+      past: keys and values, each [B, S, K, E], of which the first `start` positions count.
+
+    Returns:
+      The branch, [B, T, D], and the keys and the values of these tokens, each [B, T, K, E].
+    """
+    length, capacity = x.shape[1], past[0].shape[1]
+    q, k, v = _heads(config, w, x, *rope)
+    sees_past = jnp.broadcast_to(jnp.arange(capacity) < start, (length, capacity))
+    visible = jnp.concatenate([sees_past, jnp.tri(length, dtype=bool)], axis=1)
+    keys, values = (jnp.concatenate(parts, axis=1) for parts in zip(past, (k, v)))
+    return _mix(config, w, q, keys, values, visible), k, v
+
+
+def _heads(config: Config, w: Params, x: jax.Array, cos: ArrayLike, sin: ArrayLike) -> tuple[jax.Array, ...]:
+    """Returns the queries, [B, T, K * G, E], and the keys and the values, [B, T, K, E]."""
     h = rms_norm(x, w["norm"], config.norm_eps)
     q, k, v = h @ w["wq"], h @ w["wk"], h @ w["wv"]
     if config.qkv_bias:
         q, k, v = q + w["bq"], k + w["bk"], v + w["bv"]
-    q, k, v = (heads.reshape(batch, length, -1, config.head_dim) for heads in (q, k, v))
+    q, k, v = (heads.reshape(*x.shape[:2], -1, config.head_dim) for heads in (q, k, v))
     if config.qk_norm:
         q, k = rms_norm(q, w["q_norm"], config.norm_eps), rms_norm(k, w["k_norm"], config.norm_eps)
-    q, k = rope(config, q), rope(config, k)
+    return _rope(q, cos, sin), _rope(k, cos, sin), v
 
+
+def _mix(config: Config, w: Params, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.Array:
+    """Lets each of T queries average the S values that the [T, S] mask shows it, and projects to [B, T, D]."""
+    batch, length = q.shape[:2]
     q = q.reshape(batch, length, config.n_kv_heads, -1, config.head_dim) * config.head_dim**-0.5
     scores = jnp.einsum("btkge,bske->bkgts", q, k)
-    probabilities = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -jnp.inf), axis=-1)
+    probabilities = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf), axis=-1)
     mixed = jnp.einsum("bkgts,bske->btkge", probabilities, v)
     return mixed.reshape(batch, length, -1) @ w["wo"]
 
@@ -48,21 +81,21 @@ def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain
 
 
-def rope(config: Config, x: jax.Array) -> jax.Array:
+def _rope(x: jax.Array, cos: ArrayLike, sin: ArrayLike) -> jax.Array:
     """Rotates channels (i, i + E/2) of [B, T, heads, E] by an angle that grows with position, as Hugging Face does."""
-    cos, sin, quarter_turn = _rope_tables(config, x.shape[1])
+    width = x.shape[-1]
+    # Turns halves (a, b) into (-b, a), without slices and a concatenation along the last axis, which some chips refuse.
+    quarter_turn = np.eye(width, k=width // 2, dtype=np.float32) - np.eye(width, k=-width // 2, dtype=np.float32)
     return x * cos + (x @ quarter_turn) * sin
 
 
 @functools.lru_cache(maxsize=8)
-def _rope_tables(config: Config, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the [T, 1, E] cosines and sines, and the [E, E] matrix that turns halves (a, b) into (-b, a)."""
+def rope_tables(config: Config, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the cosines and the sines, each [T, 1, E]."""
     half = config.head_dim // 2
     frequencies = config.rope_base ** -(np.arange(half) / half)
     if config.rope_stretch != 1:
         ramp = 2 * np.pi / np.array([config.rope_stretch_to, config.rope_stretch_from])
         frequencies *= np.interp(frequencies, ramp, [1 / config.rope_stretch, 1])
     angles = np.outer(np.arange(length), np.tile(frequencies, 2))[:, None]
-    # A product in place of slices and a concatenation along the last axis, which some chips cannot compile.
-    quarter_turn = np.eye(2 * half, k=half, dtype=np.float32) - np.eye(2 * half, k=-half, dtype=np.float32)
-    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32), quarter_turn
+    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)

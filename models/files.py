@@ -1,4 +1,4 @@
-"""What every format needs of the file system: errors that name the file, and outputs that appear whole or not at all."""
+"""What every format needs: errors that name the file, and outputs that appear whole or not at all."""
 
 import contextlib
 import json

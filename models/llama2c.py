@@ -33,7 +33,7 @@ def load_config(path: Path) -> Config:
             raise ValueError(f"{_OTHER_FORMATS[header[:4]]}.")
         if not is_header(header):
             raise ValueError(
-                "it is neither a llama2.c model nor a maderix/ANE checkpoint. For a Hugging Face model, name its folder."
+                "it is neither a llama2.c model nor a maderix/ANE checkpoint. A Hugging Face model is a folder."
             )
         dim, hidden_dim, n_layers, n_heads, n_kv_heads, signed_vocab_size, context_len = _HEADER.unpack(header)
         config = Config(

@@ -57,7 +57,7 @@ def load_tokenizer(source: Source) -> Tokenizer | None:
     if path.is_dir():
         candidates = [path / tokenizer_files.SPEC_FILE, path / tokenizer_files.LLAMA2C_FILE]
     elif path.suffix != ".json" and (_reader(path) is maderix or llama2c.is_header(_opening(path))):
-        candidates = [_companion(path), path.with_name(tokenizer_files.LLAMA2C_FILE)]
+        candidates = [companion(path), path.with_name(tokenizer_files.LLAMA2C_FILE)]
     else:
         candidates = [path]
     if (found := next(filter(Path.exists, candidates), None)) is None:
@@ -85,7 +85,7 @@ def save(
         return
     llama2c.save(Path(path), config, params)
     if tokenizer is not None and tokenizer.llama2c_bytes is not None:
-        with creating(_companion(Path(path))) as partial:
+        with creating(companion(Path(path))) as partial:
             partial.write_bytes(tokenizer.llama2c_bytes)
 
 
@@ -98,10 +98,11 @@ def check_save(path: Source, config: Config, tokenizer: Tokenizer | None, *, for
         tokenizer.check_fits(config.vocab_size)
     require_vacant(Path(path))
     if format == "llama2c" and tokenizer is not None and tokenizer.llama2c_bytes is not None:
-        require_vacant(_companion(Path(path)))
+        require_vacant(companion(Path(path)))
 
 
-def _companion(model_file: Path) -> Path:
+def companion(model_file: Path) -> Path:
+    """Returns where the tokenizer of an exported llama2.c model lies."""
     return model_file.with_name(f"{model_file.stem}.{tokenizer_files.LLAMA2C_FILE}")
 
 

@@ -88,7 +88,8 @@ class Tokenizer:
     def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Yields the text that `ids` add to the ids `after`, as they arrive, in whole characters."""
         # The library's DecodeStream raises when a model emits a stray byte, and drops an unfinished last character.
-        context, pending = list(after), []
+        context = [token for token in after if token != self.bos_id]  # Spelled out, it would be followed by a space.
+        pending: list[int] = []
 
         def new_text() -> str:
             return self.decode(context + pending)[len(self.decode(context)) :]

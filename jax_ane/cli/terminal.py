@@ -16,9 +16,9 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def result(text: str) -> None:
+def result(text: str, end: str = "\n") -> None:
     encoding = sys.stdout.encoding
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
 
 
 def notice(text: str) -> None:
