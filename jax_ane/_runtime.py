@@ -101,6 +101,7 @@ def register() -> None:
     with _lock:
         if _registered:
             return
+        _setting("JAX_ANE_ROUTE", ["auto", "in-memory", "e5rt"], "auto")  # The driver reads it.
         _native.configure(
             device=_native.DeviceChoice[_setting("JAX_ANE_DEVICE", list(_native.DeviceChoice.__members__), "auto")],
             chip=_setting("JAX_ANE_CHIP", _native.chip_names(), "portable"),

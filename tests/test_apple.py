@@ -66,7 +66,7 @@ def test_an_error_reaches_python_with_its_text_and_the_next_call_works(mac):
         step = jax.jit(ane.matmul)
         for fault, text in [
             ("fail_compile", r"Apple M4 Pro.*compiler Code 1.*ANECCompile\\(\\) FAILED"),
-            ("fail_evaluate", "status=0x1d"),
+            ("fail_evaluate", "status=0x9"),
             ("raise_evaluate", "NSInternalInconsistencyException"),
         ]:
             standin.configure(**{fault: "1-"})

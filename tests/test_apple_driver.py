@@ -1,4 +1,7 @@
-"""The Apple driver, through the device interface, against the stand-in for Apple's libraries."""
+"""The Apple driver, through the device interface, against the stand-in for Apple's libraries.
+
+Starting a process costs more than any scenario here, so most tests go through several in one.
+"""
 
 import textwrap
 
@@ -8,11 +11,14 @@ import standin
 PRELUDE = """
 import os
 import numpy as np
-from standin import configure, counts, probe
+from standin import configure, configured, counts, probe
 from standin.driver import Program, Surface, open_apple, open_emulator
 from standin.probe import check, fails, load
 """
 MACHINE = "on Apple M4 Pro, macOS 15.5"
+CHANGED = {"changed_selector": "loadWithQoS:options:error:"}
+
+on_both_routes = pytest.mark.parametrize("route", standin.ROUTES)
 
 
 @pytest.fixture
@@ -20,115 +26,215 @@ def mac(tmp_path):
     return standin.Mac(tmp_path)
 
 
-def run(mac, script, **settings):
-    return mac.run(PRELUDE + textwrap.dedent(script), **settings)
+def run(mac, script, route="in-memory", **settings):
+    return mac.run(PRELUDE + textwrap.dedent(script), env={"JAX_ANE_ROUTE": route}, **settings)
 
 
-def test_a_program_is_compiled_loaded_evaluated_and_unloaded(mac):
+@on_both_routes
+def test_a_program_is_compiled_loaded_evaluated_and_unloaded(mac, route):
     counts = run(
         mac,
         """
         program = load(open_apple())
-        assert not os.listdir(os.environ["TMPDIR"])
         check(program)
         assert counts()["live_programs"] == 1
+        assert len(os.listdir(os.environ["TMPDIR"])) == counts()["e5rt_evaluations"]
         """,
+        route,
     )
     assert [counts[step] for step in ("compiles", "loads", "evaluations", "unloads")] == [1, 1, 1, 1]
+    assert counts["e5rt_evaluations"] == (route == "e5rt")
     assert mac.last.stderr == ""
 
 
-def test_the_systems_cache_spares_compiles_until_its_entry_fails(mac):
-    script = "check(load(open_apple()))"
-    assert run(mac, script)["compiles"] == 1
-    assert run(mac, script)["compiles"] == 0
-    counts = run(mac, script, fail_load=1)
-    assert (counts["loads"], counts["purges"], counts["compiles"]) == (2, 0, 0)
-    counts = run(mac, script, fail_load="1-2")
-    assert (counts["loads"], counts["purges"], counts["compiles"]) == (3, 1, 1)
-    assert run(mac, "check(load(open_apple(), -probe.GAIN), -probe.GAIN)")["compiles"] == 1
-
-
-@pytest.mark.parametrize(
-    ("settings", "reason"),
-    [
-        ({"virtual_machine": 1}, "virtual machine"),
-        ({"no_engine": 1}, "reports no Neural Engine"),
-        ({"missing_class": "_ANERequest"}, "the class _ANERequest is missing"),
-        (
-            {"changed_selector": "loadWithQoS:options:error:"},
-            "-[_ANEInMemoryModel loadWithQoS:options:error:] has changed its signature from B@:I@^@ to B@:Q@^@",
-        ),
-    ],
-)
-def test_opening_says_what_is_wrong(mac, settings, reason):
-    run(mac, f"with fails('open', {MACHINE!r}, {reason!r}): open_apple()", **settings)
-
-
-@pytest.mark.parametrize("library", ["AppleNeuralEngine", "IOSurface", "libobjc.A.dylib"])
-def test_a_missing_library_is_named(mac, library):
-    next(mac.root.rglob(library)).unlink()
-    run(mac, f"with fails('open', 'does not load', {library!r}): open_apple()")
-
-
-@pytest.mark.parametrize(
-    ("settings", "step", "texts"),
-    [
-        (
-            {"fail_compile": 1},
-            "compile",
-            [
-                f"compile probe {MACHINE}",
-                "com.apple.appleneuralengine.compiler Code 1: _ANECompiler : ANECCompile() FAILED; caused by",
-                "InvalidMILProgram: injected fail_compile",
-            ],
-        ),
-        ({"fail_compile": 1, "no_reasons": 1}, "compile", ["gave no reason"]),
-        ({"refuse_load": "any"}, "load", ["Code 8: status=0x20004"]),
-        ({"fail_evaluate": 1}, "evaluate", [f"evaluate probe {MACHINE}", "status=0x1d"]),
-        ({"fail_surface": 2}, "allocate", ["IOSurfaceCreate failed"]),
-        ({"fail_lock": 1}, "allocate", ["IOSurfaceLock failed with status 0xe00002c2"]),
-        ({"raise_compile": 1}, "compile", ["NSInternalInconsistencyException: injected raise_compile"]),
-        ({"raise_load": 1}, "load", ["NSInternalInconsistencyException: injected raise_load"]),
-        ({"raise_evaluate": 1}, "evaluate", ["NSInternalInconsistencyException: injected raise_evaluate"]),
-        ({"wider_rows": 1}, "load", ["in00", "RowStride 128 where we expect 64"]),
-        ({"no_attributes": 1}, "load", ["does not describe"]),
-        ({"identifier": ""}, "load", ["cannot name a directory"]),
-    ],
-    ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
-)
-def test_a_failure_keeps_its_text_and_the_next_call_works(mac, settings, step, texts):
-    run(
-        mac,
-        f"""
-        device = open_apple()
-        with fails({step!r}, *{texts!r}):
-            check(load(device))
-        configure(**dict.fromkeys({list(settings)!r}))
-        check(load(device))
-        """,
-        **settings,
-    )
-
-
-@pytest.mark.parametrize("fault", ["fail_unload", "raise_unload"])
-def test_a_failure_to_unload_is_announced(mac, fault):
-    run(mac, "load(open_apple())", **{fault: 1})
-    assert f"could not unload probe {MACHINE}" in mac.last.stderr and f"injected {fault}" in mac.last.stderr
-
-
-def test_surfaces_follow_the_order_that_the_engine_reports(mac):
-    assert run(mac, "check(load(open_apple()))", reverse_order=1)["evaluations"] == 1
-
-
-def test_bad_programs_and_surfaces_are_refused(mac):
+def test_both_routes_take_the_same_surfaces_in_any_arrangement(mac):
     counts = run(
         mac,
         """
         device = open_apple()
-        with fails("compile", "line"):
+        programs = [load(device, route=0), load(device, route=1)]
+        inputs = [Surface(device, shape) for shape in probe.INPUT_SHAPES]
+        outputs = [Surface(device, probe.OUTPUT_SHAPES[0]) for _ in range(4)]
+        for value, (i, j) in enumerate(np.argwhere(~np.eye(4, dtype=bool))):
+            for route, program in enumerate(programs):
+                program.evaluate([inputs[0].write(value), inputs[1].write(route + 1)], [outputs[i], outputs[j]])
+                assert np.all(outputs[j].read() == 32 * value * (route + 1))
+        """,
+        "auto",
+    )
+    assert (counts["requests"], counts["e5rt_evaluations"], counts["wrappers"]) == (12, 12, 6)
+
+
+def test_the_systems_cache_spares_compiles_until_its_entry_fails(mac):
+    assert run(mac, "check(load(open_apple()))")["compiles"] == 1
+    run(
+        mac,
+        """
+        device = open_apple()
+        for fault, expected in [(None, (1, 0, 0)), (1, (2, 0, 0)), ("1-2", (3, 1, 1))]:
+            before = counts()
+            with configured(fail_load=fault):
+                check(load(device))
+            spent = counts() - before
+            assert (spent["loads"], spent["purges"], spent["compiles"]) == expected
+        check(load(device, -probe.GAIN), -probe.GAIN)
+        assert counts()["compiles"] == 2
+        """,
+    )
+
+
+def test_opening_says_what_is_wrong(mac):
+    mac.remove("Espresso")
+    changed = "-[_ANEInMemoryModel loadWithQoS:options:error:] has changed its signature from B@:I@^@ to B@:Q@^@"
+    run(
+        mac,
+        f"""
+        for settings, *texts in [
+            (dict(virtual_machine=1), "virtual machine"),
+            (dict(no_engine=1), "reports no Neural Engine"),
+            (dict(missing_class="_ANERequest"), "the class _ANERequest is missing", "e5rt route is closed", "Espresso"),
+            ({CHANGED!r}, {changed!r}),
+        ]:
+            with configured(**settings), fails("open", {MACHINE!r}, *texts):
+                open_apple()
+        with configured(missing_class="_ANEDeviceInfo"):
+            check(load(open_apple()))
+        os.environ["JAX_ANE_ROUTE"] = "scenic"
+        with fails("open", "JAX_ANE_ROUTE", "scenic"):
+            open_apple()
+        """,
+        "auto",
+    )
+    assert mac.last.stderr == ""
+
+
+@pytest.mark.parametrize("library", ["AppleNeuralEngine", "IOSurface", "libobjc.A.dylib"])
+def test_a_missing_library_is_named(mac, library):
+    mac.remove(library)
+    run(mac, f"with fails('open', 'does not load', {library!r}): open_apple()")
+
+
+def test_e5rt_takes_over_from_missing_or_changed_classes_and_says_so(mac):
+    script = f"""
+        for settings in [dict(missing_class="_ANEInMemoryModel"), {CHANGED!r}]:
+            with configured(**settings):
+                check(load(open_apple()))
+    """
+    assert run(mac, script, "auto")["e5rt_evaluations"] == 2
+    missing, changed = mac.last.stderr.splitlines()
+    assert "using the slower e5rt route" in missing and "_ANEInMemoryModel is missing" in missing
+    assert "using the slower e5rt route" in changed and "changed its signature" in changed
+    mac.remove("AppleNeuralEngine")
+    assert run(mac, "check(load(open_apple()))", "auto")["e5rt_evaluations"] == 1
+
+
+RAISED = "NSInternalInconsistencyException: injected"
+FAILURES = [
+    (
+        {"refuse_compile": "blobs"},
+        "compile",
+        "(lasting)",
+        "compile probe",
+        MACHINE,
+        "ANECCompile() FAILED",
+        "InvalidMIL",
+    ),
+    ({"fail_compile": 1, "no_reasons": 1}, "compile", "(passing)", "gave no reason"),
+    ({"crash_service": 1}, "compile", "(passing)", "ANECompilerService"),
+    ({"starve_service": 1}, "compile", "(passing)", "failed to allocate"),
+    ({"max_compiles": 1}, "compile", "(too many compiles)"),
+    ({"max_compiles": 1, "no_reasons": 1}, "compile", "(too many compiles)"),
+    ({"refuse_load": "over_1"}, "load", "(lasting)", "status=0x20004"),
+    ({"fail_load": "1-2"}, "load", "(passing)", "injected fail_load"),
+    ({"max_loaded": 0}, "load", "(too many programs)"),
+    ({"fail_evaluate": 1}, "evaluate", "(passing)", "evaluate probe", MACHINE, "status=0x9"),
+    ({"refuse_evaluate": "several_inputs"}, "evaluate", "(lasting)", "status=0x1d"),
+    ({"fail_surface": 2}, "allocate", "(passing)", "IOSurfaceCreate failed"),
+    ({"fail_lock": 1}, "allocate", "(passing)", "IOSurfaceLock failed with status 0xe00002c2"),
+    *(({f"raise_{step}": 1}, step, "(passing)", f"{RAISED} raise_{step}") for step in ("compile", "load", "evaluate")),
+]
+FAILURES_OF_ROUTE = {
+    "in-memory": [
+        ({"fail_compile": 1}, "compile", "compiler Code 1: _ANECompiler : ANECCompile() FAILED; caused by"),
+        ({"wider_rows": 1}, "load", "(lasting)", "in00", "RowStride 128 where we expect 64"),
+        ({"no_attributes": 1}, "load", "(lasting)", "does not describe"),
+        ({"identifier": ""}, "load", "cannot name a directory"),
+    ],
+    "e5rt": [
+        ({"wider_rows": 1}, "load", "(lasting)", "in00", "in 1280 bytes where we expect 640"),
+        ({"fail_buffer": 3}, "load", "(passing)", "e5rt_buffer_object_alloc returned 11", "AllocMemory"),
+    ],
+}
+
+
+@on_both_routes
+def test_a_failure_keeps_its_text_has_its_kind_and_the_next_call_works(mac, route):
+    run(
+        mac,
+        f"""
+        device = open_apple()
+        load(device, -probe.GAIN)
+        for i, (settings, step, *texts) in enumerate({FAILURES + FAILURES_OF_ROUTE[route]!r}):
+            print(settings, flush=True)
+            gain = probe.GAIN + i  # A program that the system has not seen.
+            with configured(**settings), fails(step, *texts):
+                check(load(device, gain), gain)
+            check(load(device, gain), gain)
+        for fault in ("fail_unload", "raise_unload"):
+            with configured(**{{fault: 1}}):
+                load(device)
+        """,
+        route,
+    )
+    failed, raised = mac.last.stderr.splitlines()
+    assert "injected fail_unload" in failed and "could not" in raised
+
+
+@on_both_routes
+def test_surfaces_follow_the_layout_that_the_engine_reports(mac, route):
+    assert run(mac, "check(load(open_apple()))", route, reverse_order=1, padded_buffers=1)["evaluations"] == 1
+
+
+@on_both_routes
+def test_silent_faults_of_the_stand_in_spoil_results_and_its_noise_only_moves_them(mac, route):
+    run(
+        mac,
+        """
+        device = open_apple()
+        arrays = [np.random.default_rng(0).normal(size=shape).astype(np.float16) for shape in probe.INPUT_SHAPES]
+        results = lambda: np.float32(load(device)(arrays, probe.OUTPUT_SHAPES))
+        expected = results()
+        error = lambda: np.linalg.norm(results() - expected) / np.linalg.norm(expected)
+        for settings in [dict(zeros="matmul"), dict(swap_inputs=1), dict(secretly_wider_rows=1)]:
+            with configured(**settings):
+                assert not error() < 0.5, settings
+        with configured(zeros="concat,over_2,dialect_1.0"):
+            assert error() == 0
+        with configured(noise=1):
+            assert 2**-12 < error() < 2**-9
+
+        x = np.linspace(-8, 8, 320).astype(np.float16).reshape(1, 1, 10, 32)
+        kind = "tensor<fp16, [1, 1, 10, 32]>"
+        for name in ("sigmoid", "tanh", "silu"):
+            mil = f"program(1.3) {{ func main<ios18>({kind} x) {{ {kind} y = {name}(x = x); }} -> (y); }}"
+            [usual] = Program(device, mil)([x], [x.shape])
+            with configured(other_knots=1):
+                [other] = Program(device, mil)([x], [x.shape])
+            assert 1e-3 < np.abs(other - usual).max() < 3e-2, name
+        """,
+        route,
+    )
+
+
+@on_both_routes
+def test_bad_programs_and_surfaces_are_refused(mac, route):
+    counts = run(
+        mac,
+        """
+        device = open_apple()
+        with fails("compile", "(lasting)", "line"):
             Program(device, "program(1.3) {")
-        with fails("compile", "ANECCompile() FAILED", "cumsum"):
+        with fails("compile", "(lasting)", "ANECCompile() FAILED", "cumsum"):
             Program(device, probe.MIL.replace("= mul(", "= cumsum("))
         probe.MIL = probe.MIL.replace("2, 5,", "2, 5000,")
         program = load(device)
@@ -141,36 +247,12 @@ def test_bad_programs_and_surfaces_are_refused(mac):
         with fails("evaluate", "another device"):
             program.evaluate([Surface(emulator, (1, 32)), small[1]], small[2:])
         """,
+        route,
     )
     assert counts["evaluations"] == 0
 
 
-def test_requests_are_reused_bounded_and_freed_with_their_surfaces(mac):
-    run(
-        mac,
-        """
-        device = open_apple()
-        program = load(device)
-        inputs = [Surface(device, shape).write(1) for shape in probe.INPUT_SHAPES]
-        outputs = [Surface(device, probe.OUTPUT_SHAPES[0]) for _ in range(25)]
-        for _ in range(3):
-            program.evaluate(inputs, outputs[:2])
-        assert counts()["requests"] == 1
-
-        before = counts()["live_objects"]
-        for i, j in np.argwhere(~np.eye(25, dtype=bool)):
-            program.evaluate(inputs, [outputs[i], outputs[j]])
-        assert counts()["requests"] == 600 and counts()["live_objects"] == before + 511
-
-        del outputs
-        assert counts()["live_surfaces"] == 2
-        for seed in range(5):  # New surfaces, at the addresses of the old.
-            check(program, seed=seed)
-        """,
-    )
-
-
-def test_threads_and_processes_share_staging_directories(mac):
+def test_threads_and_processes_share_the_engine_and_the_staging_directories(mac):
     counts = run(
         mac,
         """
@@ -179,15 +261,22 @@ def test_threads_and_processes_share_staging_directories(mac):
 
         def work(_):
             device = open_apple()
+            shared = load(device, route=1)
+
+            def task(i):
+                check(load(device, probe.GAIN + i // 2), probe.GAIN + i // 2)
+                check(shared, seed=i)
+
             with ThreadPoolExecutor(4) as threads:
-                list(threads.map(lambda i: check(load(device, probe.GAIN + i // 2), probe.GAIN + i // 2), range(24)))
+                list(threads.map(task, range(24)))
 
         if __name__ == "__main__":
             with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
                 list(processes.map(work, range(2)))
         """,
+        "auto",
     )
-    assert (counts["compiles"], counts["evaluations"]) == (12, 48)
+    assert (counts["compiles"], counts["evaluations"], counts["e5rt_evaluations"]) == (14, 96, 48)
 
 
 def test_files_of_a_killed_process_are_replaced(mac):

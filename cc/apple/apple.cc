@@ -1,19 +1,183 @@
 #include "apple/apple.h"
 
+#include <atomic>
+#include <cstdlib>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "apple/e5rt.h"
 #include "apple/in_memory.h"
-#include "apple/system.h"
+#include "apple/route.h"
+#include "device/chips.h"
+#include "mil/builder.h"
+#include "mil/printer.h"
 
 namespace ane {
+namespace {
 
-std::unique_ptr<Device> OpenAppleDevice(const std::string& root) {
+using apple::Host, apple::Method, apple::Route;
+using Kind = DeviceError::Kind;
+using Step = DeviceError::Step;
+
+struct RouteEntry {
+  const char* name;
+  std::unique_ptr<Route> (*open)(std::shared_ptr<Host>);
+};
+
+// Best first. The in-memory route has the most independent reports, and copies nothing.
+constexpr RouteEntry kRoutes[] = {{"in-memory", apple::OpenInMemory}, {"e5rt", apple::OpenE5rt}};
+
+void RequireEngine(const Host& host) {
+  struct DeviceInfo {
+    explicit DeviceInfo(const Host& host) : host(host) {}
+    const Host& host;
+    apple::Library library = apple::Library::Framework(host.root, "PrivateFrameworks", "AppleNeuralEngine");
+    Method<apple::Bool()> has_engine{host.objc, "_ANEDeviceInfo", "+hasANE"};
+  };
+  if (host.machine.is_virtual)
+    throw std::runtime_error("this is a virtual machine, which has no Neural Engine");
+  std::optional<DeviceInfo> info;
+  try {
+    info.emplace(host);
+  } catch (const std::runtime_error&) {
+    return;  // No route needs this class, and without an engine their programs fail to compile.
+  }
+  if (!info->has_engine.OnClass()) throw std::runtime_error("the system reports no Neural Engine");
+}
+
+std::shared_ptr<Host> OpenHost(const std::string& root) {
   std::string failure = "this does not look like a Mac: ";
   try {
     const apple::Machine machine = apple::Machine::Identify(root);
     failure = "on " + machine.ToString() + ", ";
-    return apple::OpenInMemory(root, machine);
+    auto host = std::make_shared<Host>(root, machine);
+    host->objc.Run([&] { RequireEngine(*host); });
+    return host;
   } catch (const std::exception& error) {
-    throw DeviceError(DeviceError::Step::kOpen, failure + error.what());
+    throw DeviceError(Step::kOpen, failure + error.what());
   }
+}
+
+ProgramSource TrivialProgram(mil::Dialect dialect) {
+  mil::Builder builder;
+  const mil::ValueId x = builder.Input("in00", {mil::DType::kFp16, {1, 1, 32, 32}});
+  builder.Output("out00", builder.Op("mul", {{"x", {x}}, {"y", {builder.Constant(mil::Literal::Fp16(3))}}}));
+  return {"a trivial program", mil::Print(builder.program(), dialect), ""};
+}
+
+// A route, and what its past says about its failures.
+class OpenRoute {
+ public:
+  OpenRoute(std::string name, std::unique_ptr<Route> route)
+      : name_(std::move(name)), route_(std::move(route)) {}
+
+  const std::string& name() const { return name_; }
+
+  std::unique_ptr<Executable> Load(const ProgramSource& source) {
+    try {
+      std::unique_ptr<Executable> executable = route_->Load(source, Route::Cache::kUse);
+      accepted_ = source.mil.starts_with("program(1.0)") ? mil::Dialect::k1_0 : mil::Dialect::k1_3;
+      return executable;
+    } catch (DeviceError& error) {
+      if (IsRejection(error)) error.kind = Reconsider(error.kind);
+      throw;
+    }
+  }
+
+ private:
+  static bool IsRejection(const DeviceError& error) {
+    return error.step == Step::kCompile &&
+           (error.kind == Kind::kLasting || std::string_view(error.what()).ends_with(apple::kNoReason));
+  }
+
+  // A process that has used up its compiles (C11) is told just what one with a bad program is told, and the
+  // number allowed varies. What tells them apart is whether a trivial program still compiles.
+  Kind Reconsider(Kind kind) {
+    const std::optional<mil::Dialect> dialect = accepted_;
+    if (!dialect) return kind;
+    try {
+      route_->Load(TrivialProgram(*dialect), Route::Cache::kBypass);
+    } catch (const DeviceError& error) {
+      if (error.step == Step::kCompile) return IsRejection(error) ? Kind::kTooManyCompiles : Kind::kPassing;
+    }
+    return kind;
+  }
+
+  const std::string name_;
+  const std::unique_ptr<Route> route_;
+  std::atomic<std::optional<mil::Dialect>> accepted_{std::nullopt};  // That of the last program to load.
+};
+
+class AppleDevice final : public Device {
+ public:
+  AppleDevice(std::shared_ptr<Host> host, std::vector<std::unique_ptr<OpenRoute>> routes)
+      : host_(std::move(host)), routes_(std::move(routes)) {}
+
+  std::string name() const override { return "ane"; }
+  std::string chip() const override { return std::string(ChipOfBrand(host_->machine.brand).name); }
+  std::string os_build() const override { return host_->machine.System(); }
+
+  std::vector<std::string> routes() const override {
+    std::vector<std::string> names;
+    for (const auto& route : routes_) names.push_back(route->name());
+    return names;
+  }
+
+  std::unique_ptr<Surface> NewSurface(size_t size_bytes) override {
+    return host_->Attempt(Step::kAllocate, "allocate", std::to_string(size_bytes) + " bytes",
+                          [&] { return std::make_unique<apple::HostSurface>(host_, size_bytes); });
+  }
+
+  std::unique_ptr<Executable> Load(const ProgramSource& source) override {
+    return routes_.at(source.route)->Load(source);
+  }
+
+ private:
+  const std::shared_ptr<Host> host_;
+  const std::vector<std::unique_ptr<OpenRoute>> routes_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> OpenAppleDevice(const std::string& root) {
+  const char* setting = std::getenv("JAX_ANE_ROUTE");
+  const std::string wanted = setting && *setting ? setting : "auto";
+  const std::shared_ptr<Host> host = OpenHost(root);
+  std::vector<std::unique_ptr<OpenRoute>> routes;
+  std::string passed_over;
+  for (const auto& [name, open] : kRoutes) {
+    if (wanted != "auto" && wanted != name) continue;
+    try {
+      routes.push_back(
+          std::make_unique<OpenRoute>(name, host->objc.Run([&, open = open] { return open(host); })));
+    } catch (const std::exception& error) {
+      if (!routes.empty()) continue;  // Nothing is lost until the better route fails.
+      passed_over += (passed_over.empty() ? "the " : "; the ") + std::string(name) + " route is closed: ";
+      passed_over += error.what();
+    }
+  }
+  if (routes.empty()) {
+    throw DeviceError(Step::kOpen, passed_over.empty()
+                                       ? "JAX_ANE_ROUTE names no route: " + wanted
+                                       : "on " + host->machine.ToString() + ", " + passed_over);
+  }
+  if (!passed_over.empty()) apple::Warn("using the slower " + routes[0]->name() + " route", passed_over);
+  return std::make_unique<AppleDevice>(host, std::move(routes));
+}
+
+std::map<std::string, std::string> SurveyAppleRoutes(const std::string& root) {
+  std::map<std::string, std::string> reasons;
+  for (const RouteEntry& route : kRoutes) {
+    std::string& reason = reasons[route.name];
+    try {
+      const std::shared_ptr<Host> host = OpenHost(root);
+      host->objc.Run([&] { route.open(host); });
+    } catch (const std::exception& error) {
+      reason = error.what();
+    }
+  }
+  return reasons;
 }
 
 }  // namespace ane

@@ -1,9 +1,11 @@
-// The Neural Engine of a Mac, reached through Apple's private AppleNeuralEngine framework.
+// The Neural Engine of a Mac, reached through Apple's private frameworks by two routes: "in-memory" and
+// "e5rt".
 //
 // Everything is looked up at run time below `root`, a path prefix that is empty on a Mac. The driver
 // therefore builds anywhere, and tests point it at a stand-in for Apple's libraries.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 
@@ -11,8 +13,13 @@
 
 namespace ane {
 
-// Throws a DeviceError of Step::kOpen with the reason when there is no engine that we can drive.
+// The device has every route that this system offers, or only the one that JAX_ANE_ROUTE names. The driver
+// reads that variable itself, so that a process which compiles for this one numbers its routes alike. Throws
+// a DeviceError of Step::kOpen with the reason when there is no engine that we can drive.
 std::unique_ptr<Device> OpenAppleDevice(const std::string& root);
+
+// For each route, why this system does not offer it; empty if it does.
+std::map<std::string, std::string> SurveyAppleRoutes(const std::string& root);
 
 // What to `dlopen` for Accelerate's `cblas_sgemm`. It lives in dyld's shared cache: never test for the file.
 inline std::string AcceleratePath(const std::string& root) {

@@ -19,9 +19,6 @@ struct Framework {
   const ObjC& objc;
   Library library;
 
-  Method<Bool()> has_engine{objc, "_ANEDeviceInfo", "+hasANE"};
-  Method<Bool()> is_virtual_machine{objc, "_ANEDeviceInfo", "+isVirtualMachine"};
-
   Method<Id(Id text, Id weights, Id options)> new_descriptor{objc, "_ANEInMemoryModelDescriptor",
                                                              "+modelWithMILText:weights:optionsPlist:"};
   Method<Id(Id descriptor)> new_model{objc, kModel, "+inMemoryModelWithDescriptor:"};

@@ -2,14 +2,12 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
-#include "apple/system.h"
-#include "device/device.h"
+#include "apple/route.h"
 
 namespace ane::apple {
 
-// Throws std::runtime_error with the reason if the route is not available.
-std::unique_ptr<Device> OpenInMemory(const std::string& root, const Machine& machine);
+// Call it inside ObjC::Run. Throws std::runtime_error with the reason if the route is not available.
+std::unique_ptr<Route> OpenInMemory(std::shared_ptr<Host> host);
 
 }  // namespace ane::apple

@@ -168,7 +168,7 @@ Id ObjC::Lookup(Id dictionary, std::string_view key) const {
 }
 
 std::string ObjC::DescribeError(Id error) const {
-  if (!error) return "Apple's framework gave no reason";
+  if (!error) return kNoReason;
   std::string text;
   for (int depth = 0; error && depth < kMaxErrorDepth; ++depth) {
     if (depth > 0) text += "; caused by ";

@@ -29,9 +29,9 @@ size_t CheckLayout(const ObjC& objc, Id entry, const mil::Port& port) {
   };
   const auto expect = [&](const char* what, int64_t found, int64_t expected) {
     if (found == expected) return;
-    throw std::runtime_error("the engine lays out " + port.name + ", a " + mil::ToString(port.type) +
-                             ", with " + what + " " + std::to_string(found) + " where we expect " +
-                             std::to_string(expected));
+    throw std::invalid_argument("the engine lays out " + port.name + ", a " + mil::ToString(port.type) +
+                                ", with " + what + " " + std::to_string(found) + " where we expect " +
+                                std::to_string(expected));
   };
   const int64_t row_bytes = RowStrideBytes(port.type.columns(), mil::SizeBytes(port.type.dtype));
   expect("Width", read("Width", 1), port.type.columns());
@@ -53,7 +53,8 @@ std::vector<Slot> ReadSide(const ObjC& objc, Id live_list, Id symbol_table,
   for (Id entry : objc.Items(live_list)) {
     const std::string name = PortName(objc.Text(objc.Lookup(entry, "Symbol")));
     const auto port = std::find_if(ports.begin(), ports.end(), [&](const auto& p) { return p.name == name; });
-    if (port == ports.end()) throw std::runtime_error("the engine expects an unknown tensor '" + name + "'");
+    if (port == ports.end())
+      throw std::invalid_argument("the engine expects an unknown tensor '" + name + "'");
     live[name] = {name, static_cast<size_t>(port - ports.begin()), CheckLayout(objc, entry, *port)};
   }
 
@@ -66,10 +67,12 @@ std::vector<Slot> ReadSide(const ObjC& objc, Id live_list, Id symbol_table,
   }
   for (Id symbol : symbols) {
     const auto node = live.extract(PortName(objc.Text(symbol)));
-    if (node.empty()) throw std::runtime_error("the engine gives no layout for '" + objc.Text(symbol) + "'");
+    if (node.empty())
+      throw std::invalid_argument("the engine gives no layout for '" + objc.Text(symbol) + "'");
     slots.push_back(node.mapped());
   }
-  if (!live.empty()) throw std::runtime_error("the engine gives no index for '" + live.begin()->first + "'");
+  if (!live.empty())
+    throw std::invalid_argument("the engine gives no index for '" + live.begin()->first + "'");
   return slots;
 }
 
@@ -77,16 +80,17 @@ std::vector<Slot> ReadSide(const ObjC& objc, Id live_list, Id symbol_table,
 
 Slots ReadSlots(const ObjC& objc, Id attributes, const mil::Signature& signature) {
   const std::vector<Id> functions = objc.Items(objc.Lookup(attributes, "NetworkStatusList"));
-  if (functions.empty()) throw std::runtime_error("the engine does not describe the program's layout");
+  if (functions.empty()) throw std::invalid_argument("the engine does not describe the program's layout");
   Id tables = objc.Lookup(attributes, "ANEFModelDescription");
   Slots slots{ReadSide(objc, objc.Lookup(functions[0], "LiveInputList"),
                        objc.Lookup(tables, "kANEFModelInputSymbolsArrayKey"), signature.inputs),
               ReadSide(objc, objc.Lookup(functions[0], "LiveOutputList"),
                        objc.Lookup(tables, "kANEFModelOutputSymbolsArrayKey"), signature.outputs)};
-  if (slots.inputs.empty()) throw std::runtime_error("the engine cannot run a program that reads no input");
+  if (slots.inputs.empty())
+    throw std::invalid_argument("the engine cannot run a program that reads no input");
   if (slots.outputs.size() != signature.outputs.size()) {
-    throw std::runtime_error("the engine would write " + std::to_string(slots.outputs.size()) + " of the " +
-                             std::to_string(signature.outputs.size()) + " outputs");
+    throw std::invalid_argument("the engine would write " + std::to_string(slots.outputs.size()) +
+                                " of the " + std::to_string(signature.outputs.size()) + " outputs");
   }
   return slots;
 }

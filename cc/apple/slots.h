@@ -22,7 +22,8 @@ struct Slots {
 };
 
 // Reads `modelAttributes`. The slots follow the engine's order, which is reported to be the sorted one (C8),
-// and omit any input that the compiler dropped. Throws std::runtime_error if a tensor would be misread (C5).
+// and omit any input that the compiler dropped. Throws std::invalid_argument if a tensor would be misread
+// (C5).
 Slots ReadSlots(const ObjC& objc, Id attributes, const mil::Signature& signature);
 
 }  // namespace ane::apple

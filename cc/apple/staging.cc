@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
+#include <cstdlib>
 #include <fstream>
 #include <system_error>
 #include <thread>
@@ -45,6 +46,12 @@ void WriteFile(const fs::path& path, const std::string& bytes) {
   if (!file) ThrowErrno(errno, "write", path);
 }
 
+void Delete(const fs::path& path) {
+  std::error_code error;
+  fs::remove_all(path, error);
+  if (error) Warn("could not delete " + path.string(), error.message());
+}
+
 }  // namespace
 
 FileLock::FileLock(fs::path path) : path_(std::move(path)) {
@@ -80,17 +87,22 @@ FileLock::~FileLock() {
 StagingDirectory::StagingDirectory(const std::string& parent, const std::string& name)
     : path_(CheckedPath(parent, name)), lock_(path_.string() + ".lock") {}
 
-StagingDirectory::~StagingDirectory() {
-  std::error_code error;
-  fs::remove_all(path_, error);
-  if (error) Warn("could not delete " + path_.string(), error.message());
+StagingDirectory::~StagingDirectory() { Delete(path_); }
+
+PrivateDirectory::PrivateDirectory(const std::string& parent) {
+  std::string name = CheckedPath(parent, "jax_ane-XXXXXX").string();
+  if (!mkdtemp(name.data())) ThrowErrno(errno, "create", name);
+  path_ = name;
 }
 
-void StagingDirectory::Write(const ProgramSource& source) const {
-  fs::remove_all(path_);
-  fs::create_directories(path_ / "weights");
-  WriteFile(path_ / "model.mil", source.mil);
-  if (!source.weights.empty()) WriteFile(path_ / "weights" / "weight.bin", source.weights);
+PrivateDirectory::~PrivateDirectory() { Delete(path_); }
+
+fs::path WriteProgram(const fs::path& directory, const ProgramSource& source) {
+  fs::remove_all(directory);
+  fs::create_directories(directory / "weights");
+  WriteFile(directory / "model.mil", source.mil);
+  if (!source.weights.empty()) WriteFile(directory / "weights" / "weight.bin", source.weights);
+  return directory / "model.mil";
 }
 
 }  // namespace ane::apple

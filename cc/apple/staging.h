@@ -1,4 +1,4 @@
-// The directory from which Apple's compiler reads a program.
+// The directories from which Apple's compilers read a program.
 #pragma once
 
 #include <filesystem>
@@ -30,12 +30,29 @@ class StagingDirectory {
   StagingDirectory(const std::string& parent, const std::string& name);
   ~StagingDirectory();
 
-  // Replaces the contents with `model.mil` and, if there are blobs, `weights/weight.bin`.
-  void Write(const ProgramSource& source) const;
+  const std::filesystem::path& path() const { return path_; }
 
  private:
   std::filesystem::path path_;
   FileLock lock_;
 };
+
+// A new directory in `parent` that nobody else uses, deleted at the end.
+class PrivateDirectory {
+ public:
+  explicit PrivateDirectory(const std::string& parent);
+  ~PrivateDirectory();
+  PrivateDirectory(const PrivateDirectory&) = delete;
+  PrivateDirectory& operator=(const PrivateDirectory&) = delete;
+
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+// Replaces the contents of `directory` with `model.mil`, whose path it returns, and, if there are blobs,
+// `weights/weight.bin`.
+std::filesystem::path WriteProgram(const std::filesystem::path& directory, const ProgramSource& source);
 
 }  // namespace ane::apple

@@ -32,10 +32,16 @@ Machine Machine::Identify(const std::string& root) {
     size_t size = sizeof(value) - 1;
     return sysctlbyname(name, value, &size, nullptr, 0) == 0 ? value : "unknown";
   };
-  return {read("machdep.cpu.brand_string"), read("kern.osproductversion"), read("kern.osversion")};
+  int is_virtual = 0;
+  size_t size = sizeof(is_virtual);
+  if (sysctlbyname("kern.hv_vmm_present", &is_virtual, &size, nullptr, 0) != 0) is_virtual = 0;
+  return {read("machdep.cpu.brand_string"), read("kern.osproductversion"), read("kern.osversion"),
+          is_virtual != 0};
 }
 
-std::string Machine::ToString() const { return brand + ", macOS " + os_version + " (" + os_build + ")"; }
+std::string Machine::System() const { return "macOS " + os_version + " (" + os_build + ")"; }
+
+std::string Machine::ToString() const { return brand + ", " + System(); }
 
 void Warn(std::string_view what, std::string_view reason) noexcept {
   std::fprintf(stderr, "jax_ane: %.*s: %.*s\n", static_cast<int>(what.size()), what.data(),

@@ -6,6 +6,9 @@
 
 namespace ane::apple {
 
+// Stands for the text of a failure that came without one.
+inline constexpr const char* kNoReason = "Apple's framework gave no reason";
+
 // A library is never closed: the Objective-C runtime cannot unload classes.
 class Library {
  public:
@@ -32,9 +35,11 @@ struct Machine {
   std::string brand;       // "Apple M4 Pro".
   std::string os_version;  // "15.5".
   std::string os_build;    // "24F74".
+  bool is_virtual = false;
 
   // What the system does not tell is "unknown".
   static Machine Identify(const std::string& root);
+  std::string System() const;  // "macOS 15.5 (24F74)".
   std::string ToString() const;
 };
 

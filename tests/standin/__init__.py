@@ -7,25 +7,29 @@ engine is our emulator. A test makes a `Mac` and runs a script on it, in a proce
         counts = standin.Mac(tmp_path).run("import jax_ane ...", fail_load=1)
         assert counts["loads"] == 2
 
+Both routes reach one engine, and meet its faults alike. `env={"JAX_ANE_ROUTE": ...}` chooses one.
+
 Faults take the occasions on which they strike, as in 3, "1-2" or "2-":
-    fail_compile, crash_service, starve_service, fail_load, fail_evaluate, fail_unload, fail_surface, fail_lock;
-    and, as Objective-C exceptions, raise_compile, raise_load, raise_evaluate, raise_unload.
+    fail_compile, crash_service, starve_service, fail_load, fail_evaluate, fail_unload, fail_surface, fail_lock,
+    fail_buffer (e5rt); and, as Objective-C exceptions, raise_compile, raise_load, raise_evaluate, raise_unload.
 These strike every program that has one of the traits in a list such as "several_inputs,concat":
     refuse_compile, refuse_load, refuse_evaluate, and zeros, which succeeds and writes nothing else.
     Traits: any, several_inputs, several_outputs, blobs, dialect_1.3, dialect_1.0, an operation's name, and over_N for
     more than N operations, constants aside.
 Caps for each process: max_loaded, max_compiles. The compiled programs of all of a Mac's processes are shared.
-Switches: virtual_machine, no_engine, no_reasons, no_attributes, equal_surfaces (C7);
+Switches: virtual_machine, no_engine, no_reasons, no_attributes, equal_surfaces (C7), padded_buffers (e5rt);
     wider_rows and reverse_order, which the model reports; secretly_wider_rows and swap_inputs, which it does not;
     noise (2 ulp after each inexact operation) and other_knots, for programs loaded from then on.
 Texts: brand, identifier, missing_class, changed_selector. `Mac.remove` takes a library away.
-Counters: compiles, purges, loads, unloads, requests, evaluations, sgemm_calls, sgemm_flops, violations, and
-    live_objects, live_pools, live_programs, live_references, live_surfaces, live_surface_bytes.
+Counters: compiles, purges, loads, unloads, wrappers, requests, evaluations (of which e5rt_evaluations), sgemm_calls,
+    sgemm_flops, violations, and live_objects, live_pools, live_programs, live_references, live_surfaces,
+    live_surface_bytes.
 
 To add one, call a function of control.h with a new name.
 """
 
 import collections
+import contextlib
 import ctypes
 import importlib.util
 import json
@@ -41,6 +45,7 @@ from .build import SYSTEM, build, missing_tools
 
 CHIP = "m4"
 BRAND = "Apple M4 Pro"
+ROUTES = ("in-memory", "e5rt")
 
 
 def _require():
@@ -85,6 +90,7 @@ class Mac:
             **os.environ,
             **{f"STANDIN_{name.upper()}": str(value) for name, value in settings.items()},
             "JAX_ANE_DEVICE": "ane",
+            "JAX_ANE_ROUTE": "auto",
             "JAX_ANE_SYSTEM_ROOT": str(self.root),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")])),
             "TMPDIR": str(self.temporary),
@@ -132,3 +138,13 @@ def configure(**settings):
     """Inside a script: changes settings. None removes one, and a fault's occasions count from here."""
     for name, value in settings.items():
         _controls().standin_set(name.encode(), None if value is None else str(value).encode())
+
+
+@contextlib.contextmanager
+def configured(**settings):
+    """Inside a script: settings that hold for a block, and are then removed."""
+    configure(**settings)
+    try:
+        yield
+    finally:
+        configure(**dict.fromkeys(settings))

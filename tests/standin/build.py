@@ -31,7 +31,7 @@ EMULATOR = sorted(path for folder in ("base", "device", "emulator", "mil") for p
 LIBRARIES = {
     SYSTEM: (["system.cc"], []),
     OBJC: (["objc.m"], [SYSTEM]),
-    FOUNDATION: (["foundation.m"], [OBJC]),
+    FOUNDATION: (["foundation.m"], [SYSTEM, OBJC]),
     "System/Library/Frameworks/CoreFoundation.framework/CoreFoundation": (["core_foundation.m"], [SYSTEM, OBJC]),
     IOSURFACE: (["surface.m"], [SYSTEM, OBJC]),
     "System/Library/Frameworks/Accelerate.framework/Accelerate": (["accelerate.cc"], [SYSTEM]),
@@ -40,6 +40,7 @@ LIBRARIES = {
         ["framework.m", "model.m"],
         [SYSTEM, OBJC, FOUNDATION, IOSURFACE, ENGINE],
     ),
+    "System/Library/PrivateFrameworks/Espresso.framework/Espresso": (["espresso.cc"], [SYSTEM, FOUNDATION, ENGINE]),
     # Not Apple's: our own driver, for driver.py.
     DRIVER: (["driver.cc", *sorted((CC / "apple").rglob("*.cc")), *EMULATOR], []),
 }

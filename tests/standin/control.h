@@ -20,6 +20,9 @@ void standin_set(const char* name, const char* value);
 // or "2-".
 int standin_fault(const char* name);
 
+// Raises an NSException if the fault strikes. It lives in Foundation.
+void standin_raise(const char* fault);
+
 // Records a misuse that Apple's libraries would punish with a crash, a leak or wrong data instead of an
 // error.
 void standin_violation(const char* what);

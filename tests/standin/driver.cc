@@ -1,5 +1,5 @@
 // The device interface as C functions, so that tests can reach a device without the runtime above it.
-// Those that can fail return null, or "step: message".
+// Those that can fail return null, or "step (kind): message".
 #include <cstring>
 #include <string>
 
@@ -13,12 +13,14 @@ using ane::Device, ane::Executable, ane::Surface;
 template <class Body>
 const char* Failure(Body body) {
   static constexpr const char* kSteps[] = {"open", "allocate", "compile", "load", "evaluate"};
+  static constexpr const char* kKinds[] = {"lasting", "passing", "too many programs", "too many compiles"};
   thread_local std::string text;
   try {
     body();
     return nullptr;
   } catch (const ane::DeviceError& error) {
-    text = std::string(kSteps[static_cast<int>(error.step)]) + ": " + error.what();
+    text = std::string(kSteps[static_cast<int>(error.step)]) + " (" + kKinds[static_cast<int>(error.kind)] +
+           "): " + error.what();
     return text.c_str();
   }
 }
@@ -50,8 +52,8 @@ const char* read_surface(Surface* surface, void* to, size_t size) {
 }
 
 const char* load_program(Executable** program, Device* device, const char* mil, const char* blobs,
-                         size_t size) {
-  return Failure([&] { *program = device->Load({"probe", mil, {blobs, size}}).release(); });
+                         size_t size, size_t route) {
+  return Failure([&] { *program = device->Load({"probe", mil, {blobs, size}, route}).release(); });
 }
 
 const char* evaluate(Executable* program, Surface** surfaces, size_t inputs, size_t outputs) {

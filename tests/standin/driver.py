@@ -11,7 +11,7 @@ from .build import DRIVER
 
 
 class DeviceError(Exception):
-    """Its text starts with the step that failed."""
+    """Its text starts with the step that failed, and the kind of failure."""
 
 
 @functools.cache
@@ -52,8 +52,8 @@ class Surface(_Handle):
 
 
 class Program(_Handle):
-    def __init__(self, device, mil, blobs=b""):
-        super().__init__("load_program", "delete_program", device, mil.encode(), blobs, len(blobs))
+    def __init__(self, device, mil, blobs=b"", route=0):
+        super().__init__("load_program", "delete_program", device, mil.encode(), blobs, len(blobs), route)
         self.device = device
 
     def evaluate(self, inputs, outputs):

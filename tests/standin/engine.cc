@@ -196,7 +196,7 @@ EnginePort engine_port(const EngineProgram* program, EngineSide side, size_t ind
 }
 
 EngineError engine_evaluate(EngineProgram* program, const EngineMemory* inputs, const EngineMemory* outputs) {
-  if (standin_fault("fail_evaluate")) return engine_status(0x1d, "injected fail_evaluate");
+  if (standin_fault("fail_evaluate")) return engine_status(0x9, "injected fail_evaluate");
   if (program->traits.Match("refuse_evaluate")) return engine_status(0x1d, "injected refuse_evaluate");
   std::vector<EngineMemory> given[2] = {{inputs, inputs + program->ports[kEngineInputs].size()},
                                         {outputs, outputs + program->ports[kEngineOutputs].size()}};

@@ -32,10 +32,6 @@ static NSArray* CopyArrayOf(Class expected, NSArray* array, const char* what) {
 + (BOOL)hasANE {
   return !standin_setting("no_engine");
 }
-
-+ (BOOL)isVirtualMachine {
-  return standin_setting("virtual_machine") != NULL;
-}
 @end
 
 @implementation _ANEInMemoryModelDescriptor
@@ -67,6 +63,7 @@ static NSArray* CopyArrayOf(Class expected, NSArray* array, const char* what) {
 + (id)objectWithIOSurface:(IOSurfaceRef)reference {
   RequireClass((id)reference, [StandinSurface class], "the surface");
   _ANEIOSurfaceObject* object = [[self new] autorelease];
+  standin_add("wrappers", 1);
   object->surface = [(id)reference retain];
   return object;
 }

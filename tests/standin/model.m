@@ -29,7 +29,7 @@ static BOOL FailWithStatus(NSError** error, int status, const char* text) {
 static void Begin(const char* fault, unsigned qos, NSDictionary* options) {
   if (qos > 63) standin_violation("the quality of service is out of range");
   RequireClass(options, [NSDictionary class], "the options");
-  if (standin_fault(fault)) [NSException raise:NSInternalInconsistencyException format:@"injected %s", fault];
+  standin_raise(fault);
 }
 
 // As long as the SHA-256 that it stands for.

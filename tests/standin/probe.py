@@ -26,9 +26,9 @@ OUTPUT_SHAPES = [(1, 2, 5, 40)] * 2
 GAIN = np.linspace(1, 3, 40).astype(np.float16)
 
 
-def load(device, gain=GAIN):
+def load(device, gain=GAIN, route=0):
     blobs = struct.pack("<II56xIIQQ40x", 1, 2, 0xDEADBEEF, 1, gain.nbytes, 128) + gain.tobytes()
-    return driver.Program(device, MIL, blobs)
+    return driver.Program(device, MIL, blobs, route)
 
 
 def check(program, gain=GAIN, seed=0):
@@ -46,6 +46,6 @@ def fails(step, *texts):
     try:
         yield
     except driver.DeviceError as error:
-        assert str(error).startswith(f"{step}: ") and all(text in str(error) for text in texts), error
+        assert str(error).startswith(f"{step} (") and all(text in str(error) for text in texts), error
     else:
         raise AssertionError(f"no failure to {step}")

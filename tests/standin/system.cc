@@ -96,6 +96,10 @@ void standin_violation(const char* what) {
 }
 
 extern "C" int sysctlbyname(const char* name, void* value, size_t* size, void*, size_t) {
+  if (!std::strcmp(name, "kern.hv_vmm_present") && *size == sizeof(int)) {
+    *static_cast<int*>(value) = standin_setting("virtual_machine") != nullptr;
+    return 0;
+  }
   const std::map<std::string, const char*> values = {{"machdep.cpu.brand_string", standin_setting("brand")},
                                                      {"kern.osproductversion", "15.5"},
                                                      {"kern.osversion", "standin"}};

@@ -1,0 +1,63 @@
+#include "apple/route.h"
+
+#include <string_view>
+
+namespace ane::apple {
+namespace {
+
+using Kind = DeviceError::Kind;
+using Step = DeviceError::Step;
+
+struct KnownError {
+  Step step;
+  std::string_view text;
+  Kind kind;
+};
+
+// The first that matches counts. docs/hardware.md says who reported each.
+constexpr KnownError kKnownErrors[] = {
+    // These may be the cause beneath an `ANECCompile() FAILED`.
+    {Step::kCompile, "Code 22:", Kind::kPassing},
+    {Step::kCompile, "com.apple.ANECompilerService", Kind::kPassing},
+    {Step::kCompile, "helper application", Kind::kPassing},
+    {Step::kCompile, "ANECCompile() FAILED", Kind::kLasting},
+    {Step::kCompile, "InvalidMILProgram", Kind::kLasting},
+    {Step::kCompile, "verifyBundleAtPath", Kind::kLasting},
+    {Step::kLoad, "verifyBundleAtPath", Kind::kLasting},
+    {Step::kLoad, "0x20004", Kind::kLasting},  // The program is too large.
+    {Step::kLoad, "must re-compile", Kind::kTooManyPrograms},
+    {Step::kLoad, "Must re-compile", Kind::kTooManyPrograms},
+    // The surfaces do not suit the program (C5 to C8). Another form of it may do.
+    {Step::kEvaluate, "status=0x1d", Kind::kLasting},
+    {Step::kEvaluate, "IOSurface smaller", Kind::kLasting},
+};
+
+}  // namespace
+
+Kind KindOf(Step step, const std::exception& error) {
+  if (dynamic_cast<const std::invalid_argument*>(&error)) return Kind::kLasting;
+  const std::string_view text = error.what();
+  for (const KnownError& known : kKnownErrors) {
+    if (known.step == step && text.find(known.text) != std::string_view::npos) return known.kind;
+  }
+  return Kind::kPassing;
+}
+
+HostSurface& HostSurface::Checked(Surface* surface, const std::string& name, size_t size_bytes) {
+  auto* ours = dynamic_cast<HostSurface*>(surface);
+  if (!ours) throw std::invalid_argument("the surface of " + name + " belongs to another device");
+  if (ours->size_bytes() < size_bytes) {
+    throw std::invalid_argument(name + " needs " + std::to_string(size_bytes) +
+                                " bytes, but its surface has " + std::to_string(ours->size_bytes()));
+  }
+  return *ours;
+}
+
+void CheckCounts(const mil::Signature& signature, std::span<Surface* const> inputs,
+                 std::span<Surface* const> outputs) {
+  if (inputs.size() != signature.inputs.size() || outputs.size() != signature.outputs.size()) {
+    throw std::invalid_argument("the number of surfaces is not that of its inputs and outputs");
+  }
+}
+
+}  // namespace ane::apple
