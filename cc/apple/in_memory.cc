@@ -71,9 +71,9 @@ class InMemoryExecutable final : public Executable {
     host_->Attempt(Step::kEvaluate, "evaluate", name_, [&] {
       CheckCounts(signature_, inputs, outputs);
       std::lock_guard lock(host_->evaluate_mutex);
-      Id request = framework_.new_request.OnClass(Wrappers(slots_.inputs, inputs), input_indices_.get(),
-                                                  Wrappers(slots_.outputs, outputs), output_indices_.get(),
-                                                  kNil, kNil, objc_.Number(0));
+      Id sources = Wrappers(slots_.inputs, inputs), results = Wrappers(slots_.outputs, outputs);
+      Id request = framework_.new_request.OnClass(sources, input_indices_.get(), results,
+                                                  output_indices_.get(), kNil, kNil, objc_.Number(0));
       Check(framework_.evaluate, options_.get(), Require(request, "a request"));
     });
   }
