@@ -3,17 +3,27 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["device", "kernel", "matmul", "models", "resident", "stats", "testing"]
+__all__ = ["device", "explain", "kernel", "matmul", "models", "offload", "resident", "schedule", "stats", "testing"]
 
 if TYPE_CHECKING:
     from jax_ane import models, testing
-    from jax_ane._api import kernel, matmul
+    from jax_ane._api import kernel, matmul, offload, schedule
+    from jax_ane._explain import explain
     from jax_ane._resident import resident
     from jax_ane._runtime import device, stats
 else:
     # Names load on first use, so that `jax-ane --help` answers without importing JAX.
     _SUBMODULES = ("models", "testing")
-    _HOMES = {"device": "_runtime", "kernel": "_api", "matmul": "_api", "resident": "_resident", "stats": "_runtime"}
+    _HOMES = {
+        "device": "_runtime",
+        "explain": "_explain",
+        "kernel": "_api",
+        "offload": "_api",
+        "schedule": "_api",
+        "matmul": "_api",
+        "resident": "_resident",
+        "stats": "_runtime",
+    }
 
     def __getattr__(name: str) -> object:
         if name in _SUBMODULES:

@@ -1,23 +1,26 @@
 """The ways to put a computation on the Neural Engine."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jax_ane import _calls
-from jax_ane._region import run_region
-from jax_ane.compiler.function import Call, Function, Values, flatten, prune
+from jax_ane import _calls, _jax
+from jax_ane._region import region_p
+from jax_ane._schedule import run_scheduled
+from jax_ane._tracing import trace_call
+from jax_ane.compiler.function import Call, Function, Values, trace
 from jax_ane.compiler.graph import UnsupportedError
-from jax_ane.compiler.idioms import rewrite_idioms
-from jax_ane.compiler.lowering import require_support
-from jax_ane.compiler.partition import Dependence, Dependences, Dispatch, extract, mask_calls
+from jax_ane.compiler.partition import Dependence, Dispatch
+from jax_ane.compiler.placement import Placement, Request, fuse_whole, offload_parts
 
 F = TypeVar("F", bound=Callable[..., Any])
-WeightGrads = Literal["cpu", "ane"]
+
+# Calls that stay with XLA carry the reason in their name stack, where `explain` and profilers find it.
+REASON_SCOPE = "on_cpu["
 
 
 def matmul(x: Any, w: Any) -> jax.Array:
@@ -38,7 +41,7 @@ def matmul(x: Any, w: Any) -> jax.Array:
     return _matmul(w, x)
 
 
-def kernel(fn: F, weight_grads: WeightGrads = "cpu") -> F:
+def kernel(fn: F, weight_grads: str = "cpu") -> F:
     """Fuses `fn(params, *inputs)` into one forward and one backward program for the Neural Engine.
 
     Every operation on the inputs is rounded to float16, scaled to stay in range. What depends only on weights,
@@ -52,96 +55,94 @@ def kernel(fn: F, weight_grads: WeightGrads = "cpu") -> F:
       A function with the same arguments and results, for use under `jit`, `grad` and `vmap`. Calling it raises
       NotImplementedError, with source lines, if the engine cannot run some operation of `fn`.
     """
-    return _transform(fn, weight_grads, _fuse_whole)
+    return _transform(fn, weight_grads, whole=True)
 
 
-Steps = tuple[Function, list[Call | Dispatch]]
+def offload(fn: F, weight_grads: str = "cpu") -> F:
+    """Runs what it can of `fn(params, *inputs)` on the Neural Engine, and leaves the rest to XLA.
+
+    The device takes the matrix products and the operations between them, in float16. The residual stream, and what
+    comes before the first product of a block or after its last, stay in their own precision. `explain` lists them.
+
+    Args:
+      fn: any function that `jax.jit` could trace, except that leaves which are no arrays are static. The arrays in its
+        first argument, and those that it closes over, are its weights.
+      weight_grads: "cpu" computes the weights' gradients in float32 with BLAS, "ane" on the device.
+
+    Returns:
+      A function with the same arguments and results, for use under `jit`, `grad`, `vmap` and `shard_map`.
+    """
+    return _transform(fn, weight_grads, whole=False)
 
 
-@functools.lru_cache(maxsize=512)
-def _fuse_whole(function: Function, inputs: tuple[Dependence, ...], name: str, weight_grads: str) -> Steps:
-    function = rewrite_idioms(function)
-    if not any(x.on_inputs for x in inputs):
-        inputs = tuple(Dependence(False, True, x.is_float) for x in function.inputs)  # Something has to move.
-    dependences, masks = Dependences(function, inputs), mask_calls(function)
-    fused = {call: None for call in function.calls if dependences.is_activation(call) and call not in masks}
-    if not fused or any(0 in x.shape for x in function.inputs):
-        return function, list(function.calls)
-    try:
-        require_support(fused)
-    except UnsupportedError as error:
-        raise _calls.unsupported(name, error) from None
-    outside = [call for call in function.calls if call not in fused]
-    return function, prune(
-        [*outside, extract(function, list(fused), dependences, name, weight_grads)], function.outputs
-    )
+def schedule(fn: F) -> F:
+    """Arranges the kernels that `fn` calls so that the host works while the device does. Results do not change.
+
+    The dW products run beside the backward programs and are awaited once, whether `fn` takes the gradient itself or is
+    differentiated later; this holds their float16 operands in memory until then. Weights that a `lax.scan` in `fn` does
+    not change, as in gradient accumulation, are staged once before it. `offload` does both by itself.
+    """
+
+    @functools.wraps(fn, updated=())
+    def scheduled(*args: Any, **kwargs: Any) -> Any:
+        traced = trace_call(fn, args, kwargs)
+        return traced.rebuild(run_scheduled(traced.function, traced.arrays))
+
+    return cast(F, scheduled)
 
 
-def _transform(fn: F, weight_grads: str, place: Callable[..., Steps]) -> F:
+def _transform(fn: F, weight_grads: str, whole: bool) -> F:
     if not callable(fn):
         raise TypeError(f"Expected a function of (params, *inputs), not {type(fn).__name__}.")
     if weight_grads not in ("cpu", "ane"):
         raise ValueError(f'weight_grads must be "cpu" or "ane", not {weight_grads!r}.')
     named = fn.func if isinstance(fn, functools.partial) else fn
-    name = ascii(getattr(named, "__name__", type(named).__name__))[1:-1]
+    request = Request(ascii(getattr(named, "__name__", type(named).__name__))[1:-1], weight_grads, _calls.compiled)
 
     @functools.wraps(fn, updated=())
-    def placed(params: Any, /, *args: Any, **kwargs: Any) -> Any:
-        function, arrays, dependences, rebuild = _trace(fn, params, args, kwargs)
-        function, steps = place(function, dependences, name, weight_grads)
-        return rebuild(_run(function, steps, arrays))
+    def placed(*args: Any, **kwargs: Any) -> Any:
+        traced = trace_call(fn, args, kwargs, keep_checkpoints=not whole)
+        if not whole:
+            function = _offloaded(traced.function, traced.dependences, request)
+            return traced.rebuild(run_scheduled(function, traced.arrays))
+        try:
+            return traced.rebuild(_run(_fused(traced.function, traced.dependences, request), *traced.arrays))
+        except UnsupportedError as error:
+            remedy = "Move these out of the kernel, or use ane.offload, which leaves them to XLA."
+            raise UnsupportedError(f"The Neural Engine cannot run kernel {request.name!r}:{error}\n{remedy}") from None
 
     return cast(F, placed)
 
 
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_)
+_fused = functools.lru_cache(maxsize=512)(fuse_whole)
 
 
-def _separate(tree: Any, is_dynamic: Callable[[int, Any], bool]) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-    """Returns a pytree's dynamic leaves, and a function that rebuilds it around others."""
-    leaves, structure = jax.tree.flatten(tree)
-    dynamic = [is_dynamic(i, leaf) for i, leaf in enumerate(leaves)]
-
-    def rebuild(arrays: Sequence[Any]) -> Any:
-        remaining = iter(arrays)
-        return jax.tree.unflatten(structure, [next(remaining) if d else leaf for leaf, d in zip(leaves, dynamic)])
-
-    return [leaf for leaf, d in zip(leaves, dynamic) if d], rebuild
+@functools.lru_cache(maxsize=32)
+def _offloaded(function: Function, inputs: tuple[Dependence, ...], request: Request) -> Function:
+    return trace(functools.partial(_run, offload_parts(function, inputs, request)), function.avals)[0]
 
 
-def _trace(fn: Callable[..., Any], params: Any, args: tuple, kwargs: dict) -> tuple[Function, list, tuple, Callable]:
-    """Returns the function, its arguments, what each of them is, and how to rebuild its result.
-
-    Leaves that are no arrays are static, except Python floats among the inputs, which would compile once per value.
-    """
-    weights = jax.tree.leaves(params)
-    is_dynamic = lambda i, leaf: _is_array(leaf) or (i >= len(weights) and isinstance(leaf, float))
-    arrays, rebuild_arguments = _separate((params, args, kwargs), is_dynamic)
-    rebuilders = []
-
-    def flat(*arrays: Any) -> list[Any]:
-        params, args, kwargs = rebuild_arguments(arrays)
-        results, rebuild = _separate(fn(params, *args, **kwargs), lambda _, leaf: _is_array(leaf))
-        rebuilders.append(rebuild)
-        return results
-
-    function, captured = flatten(jax.make_jaxpr(flat)(*arrays))
-    inputs = range(sum(map(_is_array, weights)), len(arrays))
-    dependences = tuple(
-        Dependence(i not in inputs, i in inputs, i in inputs and x.is_float) for i, x in enumerate(function.inputs)
-    )
-    return function, arrays + captured, dependences, rebuilders[0]
-
-
-def _run(function: Function, steps: Sequence[Call | Dispatch], arrays: Sequence[Any]) -> list[Any]:
-    values = Values(zip(function.inputs, arrays))
-    for step in steps:
+def _run(placement: Placement, *arrays: Any) -> list[Any]:
+    values = Values(zip(placement.function.inputs, arrays))
+    for step in placement.steps:
+        operands = [values[x] for x in step.operands]
         if isinstance(step, Dispatch):
-            values.update(zip(step.results, run_region(step.region, [values[x] for x in step.operands])))
+            results = region_p.bind(*operands, region=step.region)
+        elif step in placement.bodies:
+            results = step.bind(*operands, **_placed_bodies(step, *placement.bodies[step]))
         else:
-            values.run(step)
-    return [jnp.asarray(values[y]) for y in function.outputs]
+            reason = placement.reasons.get(step)
+            with jax.named_scope(f"{REASON_SCOPE}{reason}]") if reason else contextlib.nullcontext():
+                results = step.bind(*operands)
+        values.update(zip(step.results, results))
+    return [values[y] for y in placement.function.outputs]
+
+
+def _placed_bodies(call: Call, parameter: str, bodies: list[Placement]) -> dict[str, Any]:
+    jaxprs = tuple(jax.make_jaxpr(functools.partial(_run, body))(*body.function.avals) for body in bodies)
+    if call.op == "remat2":
+        return {parameter: _jax.open_jaxpr(jaxprs[0])[0]}
+    return {parameter: jaxprs if call.op == "cond" else jaxprs[0]}
 
 
 def _product(w: jax.Array, x: jax.Array) -> jax.Array:

@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ane import _jax, _runtime
-from jax_ane.compiler.graph import UnsupportedError
 from jax_ane.compiler.kernel import Kernel, map_function
 from jax_ane.compiler.plan import Compiled, compile_kernel
 
@@ -25,15 +24,7 @@ _STAGED_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.bool_)
 
 
 def compiled(kernel: Kernel) -> Compiled:
-    try:
-        return compile_kernel(kernel, _runtime.device().chip)
-    except UnsupportedError as error:
-        raise unsupported(kernel.name, error) from None
-
-
-def unsupported(name: str, error: UnsupportedError) -> UnsupportedError:
-    remedy = "Move these out of the kernel, or use ane.offload, which leaves them to XLA."
-    return UnsupportedError(f"The Neural Engine cannot run kernel {name!r}:{error}\n{remedy}")
+    return compile_kernel(kernel, _runtime.device().chip)
 
 
 def only_reverse_mode(*_: Any, **__: Any) -> Any:
@@ -103,12 +94,17 @@ stage_p = define(
 )
 
 
+def layouts(kernel: Kernel) -> dict[int, tuple[int, ...]]:
+    """How to stage each weight that the forward program reads, by its index among the kernel's inputs."""
+    result = compiled(kernel)
+    return {i: tuple(result.layout(x)) for i, x in zip(result.programs[0].weights, result.programs[0].phase.weights)}
+
+
 def stage(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
     """Returns a ticket for each of the kernel's weights."""
-    result = compiled(kernel)
-    layouts = dict(zip(result.programs[0].weights, map(result.layout, result.programs[0].phase.weights)))
+    layout = layouts(kernel)
     weights = [i for i, is_weight in enumerate(kernel.is_weight) if is_weight]
-    return [stage_p.bind(args[i], layout=tuple(layouts[i]))[0] if i in layouts else _NO_TICKET for i in weights]
+    return [stage_p.bind(args[i], layout=layout[i])[0] if i in layout else _NO_TICKET for i in weights]
 
 
 def _forward_call(kernel: Kernel, args: Sequence[Any]) -> tuple[list[Any], dict[str, str]]:

@@ -21,6 +21,7 @@ __all__ = [
     "mlir",
     "open_jaxpr",
     "partial_eval",
+    "scan_counts",
     "source_info_util",
     "vary_like",
 ]
@@ -33,6 +34,14 @@ for _internal in ("compiler", "_"):
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """Returns a jaxpr and its constants. Older versions of JAX have open and closed jaxprs, newer ones one class."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after those are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
 
 
 def vary_like(x: Any, aval: ShapedArray) -> Any:

@@ -4,12 +4,13 @@ The region is one primitive until it is differentiated, so that `vmap` reaches i
 its tokens. Differentiation then replaces it by a `custom_vjp` over the device calls.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_ane import _calls, _jax
 from jax_ane.compiler.kernel import HostGradients, Kernel, Region, differentiate, map_function, primal
@@ -35,24 +36,13 @@ def _avals(*_: Any, region: Region) -> list[Any]:
     return [y.aval for y in region.function.outputs]
 
 
-@lru_cache(maxsize=512)
-def _map_region(region: Region, mapped: tuple[bool, ...], size: int) -> Region:
-    return replace(region, function=map_function(region.function, mapped, size))
-
-
 def _batch(size: int, args: list[Any], mapped: tuple[bool, ...], region: Region) -> tuple[list, list]:
-    results = run_region(_map_region(region, mapped, size), args)
+    region = replace(region, function=map_function(region.function, mapped, size))
+    results = region_p.bind(*args, region=region) if size else region.function(*args)
     return results, [0] * len(results)
 
 
 region_p = _calls.define("ane_kernel", lambda *args, region: _forward(primal(region), args)[0], _avals, _batch)
-
-
-def run_region(region: Region, args: Sequence[Any]) -> list[Any]:
-    if any(0 in x.shape for x in region.function.outputs):
-        return region.function(*args)
-    _calls.compiled(primal(region))  # Whatever cannot be lowered is reported while tracing.
-    return region_p.bind(*args, region=region)
 
 
 # The identity on tangents. Reverse mode transposes it away, so only forward mode ever evaluates it.
@@ -64,27 +54,41 @@ _jax.ad.deflinear2(tangent_p, lambda cotangent, _: [cotangent])
 _jax.batching.fancy_primitive_batchers[tangent_p] = _calls.only_reverse_mode
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], region: Region) -> tuple[list[Any], list[Any]]:
-    perturbed = tuple(x.is_float and type(t) is not _jax.ad.Zero for x, t in zip(region.function.inputs, tangents))
-    kernel, host = differentiate(region, perturbed)
-    floating = [y.is_float for y in region.function.outputs]
+def reverse_mode_rule(passes: Callable[..., tuple[Callable, Callable]]) -> Callable:
+    """Makes a primitive's JVP rule out of a `custom_vjp` over just the arguments that are being differentiated.
 
-    def forward(changing: list[Any], fixed: list[Any]) -> tuple[list[Any], Any]:
-        sources = iter(fixed), iter(changing)
-        args = [next(sources[p]) for p in perturbed]
+    `passes(perturbed, **params)` returns `forward(args) -> (outputs, residuals)` and
+    `backward(residuals, cotangents of the floating outputs) -> gradients of the perturbed arguments`.
+    """
+    is_floating = lambda x: jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Any], list[Any]]:
+        perturbed = tuple(is_floating(x) and type(t) is not _jax.ad.Zero for x, t in zip(primals, tangents))
+        forward, backward = passes(perturbed, **params)
+
+        def merged(changing: list[Any], fixed: list[Any]) -> tuple[list[Any], Any]:
+            sources = iter(fixed), iter(changing)
+            return forward([next(sources[p]) for p in perturbed])
+
+        call = jax.custom_vjp(lambda changing, fixed: merged(changing, fixed)[0])
+        call.defvjp(merged, lambda saved, cts: (list(backward(saved, list(filter(is_floating, cts)))), None))
+        changing, fixed = ([x for x, p in zip(primals, perturbed) if p == wanted] for wanted in (True, False))
+        dots = [tangent_p.bind(t) for t, p in zip(tangents, perturbed) if p]
+        outputs, dots = jax.jvp(lambda changing: call(changing, fixed), (changing,), (dots,))
+        zero = lambda y: _jax.ad.Zero(jax.typeof(y).to_tangent_aval())
+        return outputs, [dot if is_floating(y) else zero(y) for y, dot in zip(outputs, dots)]
+
+    return rule
+
+
+def _region_passes(perturbed: tuple[bool, ...], region: Region) -> tuple[Callable, Callable]:
+    kernel, host = differentiate(region, perturbed)
+
+    def forward(args: list[Any]) -> tuple[list[Any], Any]:
         outputs, tickets = _forward(kernel, args)
         return outputs, (args, tickets)
 
-    def backward(residuals: Any, cotangents: list[Any]) -> tuple[list[Any], None]:
-        return _backward(kernel, host, *residuals, [c for c, f in zip(cotangents, floating) if f]), None
-
-    call = jax.custom_vjp(lambda changing, fixed: forward(changing, fixed)[0])
-    call.defvjp(forward, backward)
-    changing, fixed = ([x for x, p in zip(primals, perturbed) if p == wanted] for wanted in (True, False))
-    dots = [tangent_p.bind(t) for t, p in zip(tangents, perturbed) if p]
-    outputs, dots = jax.jvp(lambda changing: call(changing, fixed), (changing,), (dots,))
-    zero = lambda y: _jax.ad.Zero(jax.typeof(y).to_tangent_aval())
-    return outputs, [dot if f else zero(y) for y, dot, f in zip(outputs, dots, floating)]
+    return forward, lambda saved, cotangents: _backward(kernel, host, *saved, cotangents)
 
 
-_jax.ad.primitive_jvps[region_p] = _jvp
+_jax.ad.primitive_jvps[region_p] = reverse_mode_rule(_region_passes)

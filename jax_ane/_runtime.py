@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 
 from jax_ane import _native
+from jax_ane._tables import Report, Table
 
 _lock = threading.Lock()
 _registered = False
@@ -33,7 +34,7 @@ class Device:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stats:
+class Stats(Report):
     """Running totals for this process. Subtract two to see what happened in between.
 
     Attributes:
@@ -65,6 +66,9 @@ class Stats:
     fallbacks: int
     nonfinite_calls: int
     live_surfaces: int
+
+    def _tables(self) -> list[Table]:
+        return [Table("jax_ane totals", (), list(dataclasses.asdict(self).items()))]
 
     def __sub__(self, other: "Stats") -> "Stats":
         return Stats(*(a - b for a, b in zip(dataclasses.astuple(self), dataclasses.astuple(other))))

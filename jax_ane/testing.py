@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ane._tables import Report, Table
+
 __all__ = ["GradientReport", "check_grads"]
 
 # A leaf this far below the whole gradient is rounding noise in float32 too: its true gradient is zero.
@@ -19,7 +21,7 @@ _NEGLIGIBLE = 1e-6
 
 
 @dataclass(frozen=True)
-class GradientReport:
+class GradientReport(Report):
     """Relative L2 errors by leaf, with names such as `value` and `grad[0]['w']`."""
 
     errors: dict[str, float]
@@ -29,10 +31,11 @@ class GradientReport:
     def failures(self) -> dict[str, float]:
         return {name: error for name, error in self.errors.items() if not error <= self.tolerance}
 
-    def __str__(self) -> str:
-        width = max(map(len, self.errors))
-        rows = (f"{name:{width}}  {e:.1e}{'  FAILED' * (name in self.failures)}" for name, e in self.errors.items())
-        return "\n".join([f"relative L2 error, tolerance {self.tolerance:g}", *rows])
+    def _tables(self) -> list[Table]:
+        rows = [
+            (name, f"{error:.1e}", "FAILED" if name in self.failures else "") for name, error in self.errors.items()
+        ]
+        return [Table(f"Relative L2 error, with a tolerance of {self.tolerance:g}", (), rows)]
 
 
 def check_grads(

@@ -76,6 +76,25 @@ def classifier(config: Config, w: Params, x: jax.Array) -> jax.Array:
     return jnp.einsum("btd,vd->btv", rms_norm(x, w["norm"], config.norm_eps), w["rows"])
 
 
+def softmax_terms(config: Config, w: Params, x: jax.Array, high: jax.Array, low: jax.Array) -> tuple[jax.Array, ...]:
+    """The classifier and all of the cross-entropy that touches the logits, for the targets `exact_in_half` encoded.
+
+    Returns:
+      [B, T] sums of exponentials and [B, T] target logits, both after the largest logit is subtracted.
+    """
+    logits = classifier(config, w, x)
+    logits -= jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    # The engine cannot gather, so each row keeps its target by comparison.
+    all_high, all_low = exact_in_half(jnp.arange(logits.shape[-1]))
+    picked = jnp.where(all_high == high[..., None], jnp.where(all_low == low[..., None], logits, 0), 0)
+    return jnp.exp(logits).sum(-1), picked.sum(-1)
+
+
+def exact_in_half(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Token ids below two million, as two digits that float16 holds exactly."""
+    return (ids // 1024 / 1024).astype(jnp.float32), (ids % 1024 / 1024).astype(jnp.float32)
+
+
 def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
     """Scales the last axis of `x` to a root mean square of one, then by `gain`."""
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain

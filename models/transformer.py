@@ -6,7 +6,7 @@ float32, because the residual stream of a trained model outgrows what the device
 
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -39,14 +39,12 @@ def forward(
     """
     ids = _token_ids(config, tokens, min_length=1)
     check_params(config, params)
-    attention, feed_forward, classifier = _bind_blocks(config, offload, weight_grads)
+    place = _placer(offload, weight_grads)
 
-    x = jnp.asarray(params["embedding"]).at[ids].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
-    for layer in params["layers"]:
-        x = x + config.residual_scale * attention(layer["attention"], x)
-        x = x + config.residual_scale * feed_forward(layer["feed_forward"], x)
-    rows = params["embedding" if config.tied_classifier else "classifier"]
-    return classifier({"norm": params["final_norm"], "rows": rows}, x)
+    def logits(params: Params, ids: jax.Array) -> jax.Array:
+        return place(blocks.classifier, config)(head_params(config, params), _hidden(config, params, ids, place))
+
+    return (ane.schedule(logits) if offload else logits)(params, ids)
 
 
 def loss(
@@ -84,18 +82,47 @@ def loss_sum(
     if weights.shape != targets.shape:
         raise ValueError(f"token_weights must have one weight per target, {targets.shape}; got {weights.shape}.")
 
-    logits = forward(config, params, inputs, offload, weight_grads=weight_grads)
-    target_logits = jnp.take_along_axis(
-        logits, targets[..., None], axis=-1, mode="fill", fill_value=np.nan, wrap_negative_indices=False
-    )
-    return jnp.sum(weights * (jax.nn.logsumexp(logits, axis=-1) - target_logits[..., 0])), jnp.sum(weights)
+    check_params(config, params)
+    place = _placer(offload, weight_grads)
+
+    def cross_entropies(params: Params, inputs: jax.Array, targets: jax.Array) -> jax.Array:
+        head, x = head_params(config, params), _hidden(config, params, inputs, place)
+        if offload:
+            # The logits stay on the device, in float16 tiles of the vocabulary.
+            total, picked = place(blocks.softmax_terms, config)(head, x, *blocks.exact_in_half(targets))
+            log_total = jnp.log(total)
+        else:
+            logits = blocks.classifier(config, head, x)
+            log_total, picked = (
+                jax.nn.logsumexp(logits, -1),
+                jnp.take_along_axis(logits, targets[..., None], -1)[..., 0],
+            )
+        return (log_total - picked) * jnp.where((targets >= 0) & (targets < config.vocab_size), 1, np.nan)
+
+    losses = (ane.schedule(cross_entropies) if offload else cross_entropies)(params, inputs, targets)
+    return jnp.sum(weights * losses), jnp.sum(weights)
 
 
-@functools.lru_cache(maxsize=16)
-def _bind_blocks(config: Config, offload: bool, weight_grads: WeightGrads) -> tuple[Callable[..., jax.Array], ...]:
-    """Returns the three blocks as `fn(weights, x)`. Every layer and call shares them, so each is traced once."""
-    plain = (functools.partial(block, config) for block in (blocks.attention, blocks.feed_forward, blocks.classifier))
-    return tuple(ane.kernel(block, weight_grads=weight_grads) if offload else block for block in plain)
+def head_params(config: Config, params: Params) -> Params:
+    """The weights of `blocks.classifier`."""
+    return {"norm": params["final_norm"], "rows": params["embedding" if config.tied_classifier else "classifier"]}
+
+
+def _placer(offload: bool, weight_grads: WeightGrads) -> Callable[..., Callable[..., Any]]:
+    """Returns a function that binds a block to its configuration, as a kernel or in plain JAX."""
+    if not offload:
+        return functools.partial
+    return lambda block, config: ane.kernel(functools.partial(block, config), weight_grads=weight_grads)
+
+
+def _hidden(config: Config, params: Params, ids: jax.Array, place: Callable[..., Callable[..., Any]]) -> jax.Array:
+    """The residual stream after the last layer: [B, T] -> [B, T, D]."""
+    attention, feed_forward = place(blocks.attention, config), place(blocks.feed_forward, config)
+    x = jnp.asarray(params["embedding"]).at[ids].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+    for layer in params["layers"]:
+        x = x + config.residual_scale * attention(layer["attention"], x)
+        x = x + config.residual_scale * feed_forward(layer["feed_forward"], x)
+    return x
 
 
 def _token_ids(config: Config, tokens: ArrayLike, min_length: int) -> jax.Array:

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jax_ane as ane
+
 
 class Case(NamedTuple):
     fn: object
@@ -135,3 +137,26 @@ CASES = {
     "tile": after_product(lambda h: jnp.tile(h, (1, 2, 3))),
     "scalar result": after_product(lambda h: jnp.mean(h**2)),
 }
+
+
+def squared(fn):
+    return lambda *args: sum(jnp.sum(y.astype(jnp.float32) ** 2) for y in jax.tree.leaves(fn(*args)))
+
+
+def assert_close(actual, expected, tolerance=1e-2):
+    """Same structure, shapes and dtypes, and every leaf within the relative L2 tolerance."""
+
+    def error(x, y):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
+        return np.linalg.norm(x - y) / max(np.linalg.norm(y), 1e-300)
+
+    errors = jax.tree.map(error, actual, expected)
+    assert all(e < tolerance for e in jax.tree.leaves(errors)), errors
+
+
+def spending(fn, *args):
+    """Returns the result of the call and the change in `ane.stats()`."""
+    before = ane.stats()
+    result = jax.block_until_ready(fn(*args))
+    return result, ane.stats() - before

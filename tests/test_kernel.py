@@ -4,24 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CASES, product
+from cases import CASES, assert_close, product, spending, squared
 
 import jax_ane as ane
 from jax_ane.testing import check_grads
-
-
-def error(actual, expected):
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-
-
-def assert_close(actual, expected):
-    errors = jax.tree.map(error, actual, expected)
-    assert all(e < 1e-2 for e in jax.tree.leaves(errors)), errors
-
-
-def squared(fn):
-    return lambda *args: jnp.sum(fn(*args) ** 2)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -105,12 +91,7 @@ def test_frozen_weights_cost_no_weight_gradient():
     case = CASES["swiglu"]
     params, x = case.arguments()
     loss = squared(ane.kernel(case.fn))
-
-    def calls(fn):
-        before = ane.stats()
-        jax.block_until_ready(fn(params, x))
-        return (ane.stats() - before).weight_grad_calls
-
+    calls = lambda fn: spending(fn, params, x)[1].weight_grad_calls
     assert calls(jax.jit(jax.grad(loss))) == 3
     assert calls(jax.grad(loss, 1)) == 0
     assert calls(jax.jit(lambda p, x: jax.grad(loss)(p, x)["w2"])) == 1
@@ -163,7 +144,7 @@ def test_check_grads_fails_a_weight_gradient_that_is_too_large():
         return w
 
     inflate.defvjp(lambda w: (w, None), lambda _, cotangent: (1.05 * cotangent,))
-    with pytest.raises(AssertionError, match=r"grad\[0\]  5.0e-02  FAILED") as raised:
+    with pytest.raises(AssertionError, match=r"grad\[0\] +5.0e-02 +FAILED") as raised:
         check_grads(lambda w, x: ane.matmul(x, inflate(w)), product, CASES["product 17x33"].arguments())
     assert str(raised.value).count("FAILED") == 1
 

@@ -35,6 +35,7 @@ void Dispatcher::Drain() {
   if (IsForked()) return;
   kernel_lane.Stop();
   host_lane.Stop();
+  resume_lane.Stop();
 }
 
 void Dispatcher::Close() {

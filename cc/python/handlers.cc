@@ -81,7 +81,9 @@ ffi::Future Enqueue(Lane& lane, const char* what, std::string_view name, ffi::Re
       Trace& trace = Dispatcher::Get().stats.trace;
       trace.Add("queued", subject, queued, started);
       trace.Add("call", subject, started, Clock::now());
-      failure.success() ? promise.SetAvailable() : promise.SetError(failure);
+      Dispatcher::Get().resume_lane.Submit([promise, failure]() mutable {
+        failure.success() ? promise.SetAvailable() : promise.SetError(failure);
+      });
     });
   });
   if (error.failure()) promise.SetError(error);

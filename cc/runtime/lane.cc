@@ -10,7 +10,7 @@ void Lane::Submit(std::function<void()> job) {
     lock.unlock();
     return job();
   }
-  if (!thread_.joinable()) thread_ = std::thread(&Lane::Work, this);
+  if (idle_ <= jobs_.size() && threads_.size() < max_threads_) threads_.emplace_back(&Lane::Work, this);
   jobs_.push_back(std::move(job));
   wake_.notify_one();
 }
@@ -18,16 +18,18 @@ void Lane::Submit(std::function<void()> job) {
 void Lane::Stop() {
   std::unique_lock lock(mutex_);
   stopped_ = true;
-  std::thread thread = std::move(thread_);
-  wake_.notify_one();
+  std::vector<std::thread> threads = std::exchange(threads_, {});
+  wake_.notify_all();
   lock.unlock();
-  if (thread.joinable()) thread.join();
+  for (std::thread& thread : threads) thread.join();
 }
 
 void Lane::Work() {
   for (;;) {
     std::unique_lock lock(mutex_);
+    ++idle_;
     wake_.wait(lock, [&] { return stopped_ || !jobs_.empty(); });
+    --idle_;
     if (jobs_.empty()) return;
     const std::function<void()> job = std::move(jobs_.front());
     jobs_.pop_front();

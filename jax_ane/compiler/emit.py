@@ -5,9 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax_ane._native import mil
-from jax_ane.compiler.graph import COMPARISONS, REDUCTIONS, Node, Shape, UnsupportedError, ancestors
-
-_MAX_RANK = 5  # C2
+from jax_ane.compiler.graph import COMPARISONS, MAX_RANK, REDUCTIONS, Node, Shape, UnsupportedError, ancestors
 
 Groups = list[list[int]]  # For each axis of a MIL tensor, the node's axes that it merges.
 
@@ -71,8 +69,8 @@ class _Emitter:
                     i += 1
         if first:
             groups = [[], *first, *([] for _ in range(2 - len(groups))), *groups]
-        if len(groups) > _MAX_RANK:
-            raise UnsupportedError(f"\n  an operation on shape {shape} needs more than the engine's {_MAX_RANK} axes")
+        if len(groups) > MAX_RANK:
+            raise UnsupportedError(f"\n  an operation on shape {shape} needs more than the engine's {MAX_RANK} axes")
         return [*([] for _ in range(4 - len(groups))), *groups]
 
     def _group_alike(self, shape: Shape, kinds: Sequence[Any]) -> Groups:

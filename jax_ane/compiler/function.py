@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,7 +17,8 @@ from jax_ane import _jax
 # Primitives that only call a jaxpr, and the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
 # These also carry rules for differentiation, so they stay whole until that is done.
-RULE_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
+DERIVATIVE_RULES = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+RULE_CALLS = DERIVATIVE_RULES | {"remat2": "jaxpr"}
 
 # Primitives that rearrange or relabel their one operand's elements and compute nothing.
 LAYOUT = frozenset({"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose"})
@@ -82,11 +83,12 @@ class Call:
 
     def context(self) -> AbstractContextManager[None]:
         """Attributes whatever is traced inside to this call's source line."""
-        return _jax.source_info_util.user_context(self.source.traceback)
+        names = _jax.source_info_util.current_name_stack() + self.eqn.source_info.name_stack
+        return _jax.source_info_util.user_context(self.source.traceback, name_stack=names)
 
-    def bind(self, *args: Any) -> list[Any]:
+    def bind(self, *args: Any, **changed: Any) -> list[Any]:
         with self.context(), self.eqn.ctx.manager:
-            out = self.primitive.bind(*args, **self.primitive.get_bind_params(self.params))
+            out = self.primitive.bind(*args, **self.primitive.get_bind_params(self.params | changed))
         return list(out) if self.primitive.multiple_results else [out]
 
 
@@ -126,6 +128,17 @@ class Function:
             values.run(call)
         return [values[x] for x in self.outputs]
 
+    def vjp(self, args: Sequence[Any], perturbed: Sequence[bool]) -> tuple[Callable[[list[Any]], Any], list[Any]]:
+        """Returns the pullback, from the floating outputs to the perturbed arguments, and all the outputs."""
+
+        def of_perturbed(*changing: Any) -> tuple[list[Any], list[Any]]:
+            remaining = iter(changing)
+            outputs = self(*(next(remaining) if p else x for x, p in zip(args, perturbed)))
+            return [y for y, x in zip(outputs, self.outputs) if jnp.issubdtype(x.aval.dtype, jnp.inexact)], outputs
+
+        _, pull_back, outputs = jax.vjp(of_perturbed, *(x for x, p in zip(args, perturbed) if p), has_aux=True)
+        return pull_back, outputs
+
     @property
     def avals(self) -> list[Any]:
         return [x.aval for x in self.inputs]
@@ -154,9 +167,9 @@ class Function:
         return isinstance(other, Function) and self._structure == other._structure
 
 
-def flatten(jaxpr: Any, keep_rules: bool = True) -> tuple[Function, list[Any]]:
+def flatten(jaxpr: Any, kept: Collection[str] = RULE_CALLS) -> tuple[Function, list[Any]]:
     """Returns the jaxpr as a function of its own inputs and then the arrays that it closes over, and those arrays."""
-    inlined = _CALLS if keep_rules else _CALLS | RULE_CALLS
+    inlined = {op: parameter for op, parameter in (_CALLS | RULE_CALLS).items() if op not in kept}
     calls: list[Call] = []
     captured: dict[int, tuple[Expr, Any]] = {}
 
@@ -196,9 +209,11 @@ def flatten(jaxpr: Any, keep_rules: bool = True) -> tuple[Function, list[Any]]:
     return function, [const for _, const in captured.values()]
 
 
-def trace(fn: Callable[..., Sequence[Any]], avals: Sequence[Any], keep_rules: bool = True) -> tuple[Function, list]:
+def trace(
+    fn: Callable[..., Sequence[Any]], avals: Sequence[Any], kept: Collection[str] = RULE_CALLS
+) -> tuple[Function, list]:
     """Traces `fn`, which takes and returns flat sequences of arrays, and flattens it."""
-    return flatten(jax.make_jaxpr(fn)(*avals), keep_rules)
+    return flatten(jax.make_jaxpr(fn)(*avals), kept)
 
 
 def _is_library(jaxpr: Any) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ Shape = tuple[int, ...]
 COMPARISONS = frozenset({"equal", "greater", "greater_equal", "less", "less_equal", "not_equal"})
 REDUCTIONS = frozenset({"reduce_max", "reduce_mean", "reduce_min", "reduce_sum"})
 MOVES = frozenset({"reshape", "slice", "transpose"})
+MAX_RANK = 5  # C2
 _MAX_BRANCHES = 8  # C22
 
 
@@ -96,7 +98,22 @@ class Graph:
             x, order = x.operands[0], [x.attribute[axis] for axis in order]
         shape = [x.shape[axis] for axis in order]
         long = [axis for axis in order if x.shape[axis] > 1]
-        return self.reshape(x, shape) if long == sorted(long) else self.node("transpose", [x], shape, tuple(order))
+        if long == sorted(long):
+            return self.reshape(x, shape)
+        rank = sorted(long).index
+        if sum(rank(b) != rank(a) + 1 for a, b in pairwise(long)) + 1 <= MAX_RANK:
+            return self.node("transpose", [x], shape, tuple(order))
+        # Too many axes part company for one step, so they go to their places one at a time.
+        present = list(range(len(order)))
+        for position, axis in enumerate(order):
+            step = [i for i in range(len(order)) if present[i] != axis]
+            step.insert(position, present.index(axis))
+            if step != sorted(step):
+                x, present = (
+                    self.node("transpose", [x], [x.shape[i] for i in step], tuple(step)),
+                    [present[i] for i in step],
+                )
+        return x
 
     def slice(self, x: Node, origin: Sequence[int], shape: Sequence[int]) -> Node:
         return x if x.shape == tuple(shape) else self.node("slice", [x], shape, tuple(origin))

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ane.compiler.function import LAYOUT, Expr, Function, Values, prune, trace
+from jax_ane.compiler.graph import UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Kernel:
         return replace(self, function=Function(inputs, self.function.calls, outputs), is_tap=())
 
 
-def map_function(function: Function, mapped: Sequence[bool], size: int) -> Function:
+@lru_cache(maxsize=512)
+def map_function(function: Function, mapped: tuple[bool, ...], size: int) -> Function:
     """`vmap` over a new first axis of the mapped inputs and of all the outputs."""
     avals = [x.update(shape=(size, *x.shape)) if m else x for x, m in zip(function.avals, mapped)]
     batched = jax.vmap(lambda *args: function(*args), tuple(0 if m else None for m in mapped), axis_size=size)
@@ -58,18 +60,12 @@ def primal(region: Region) -> Kernel:
 def differentiate(region: Region, perturbed: tuple[bool, ...]) -> tuple[Kernel, HostGradients]:
     """Cotangents belong to the region's floating outputs, and gradients to its perturbed inputs."""
     forward, count = region.function, len(perturbed)
-    floating = [i for i, y in enumerate(forward.outputs) if y.is_float]
 
     def both_passes(*args: Any) -> list[Any]:
-        def of_perturbed(*changing: Any) -> tuple[list[Any], list[Any]]:
-            remaining = iter(changing)
-            outputs = forward(*(next(remaining) if p else x for x, p in zip(args, perturbed)))
-            return [outputs[i] for i in floating], outputs
-
-        _, pull_back, outputs = jax.vjp(of_perturbed, *(x for x, p in zip(args, perturbed) if p), has_aux=True)
+        pull_back, outputs = forward.vjp(args[:count], perturbed)
         return [*outputs, *pull_back(list(args[count:]))]
 
-    joint = _trace_whole(both_passes, forward.avals + [forward.outputs[i].aval for i in floating])
+    joint = _trace_whole(both_passes, forward.avals + [y.aval for y in forward.outputs if y.is_float])
     outputs, gradients = joint.outputs[: len(forward.outputs)], joint.outputs[len(forward.outputs) :]
     on_host = [w and region.weight_grads == "cpu" for w, p in zip(region.is_weight, perturbed) if p]
     host = HostGradients(joint, outputs, gradients, on_host)
@@ -79,11 +75,9 @@ def differentiate(region: Region, perturbed: tuple[bool, ...]) -> tuple[Kernel, 
 
 def _trace_whole(fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> Function:
     """Traces with everything inlined, and turns each transposed product into the product the other way round."""
-    function, captured = trace(fn, avals, keep_rules=False)
+    function, captured = trace(fn, avals, kept=())
     if captured:
-        raise NotImplementedError(
-            "A custom derivative rule inside a kernel closes over arrays; pass them to it instead."
-        )
+        raise UnsupportedError("\n  a custom derivative rule closes over arrays; pass them to it as arguments")
     for call in function.calls:
         product = call.operands[0].call if call.op == "transpose" else None
         if product and product.op == "dot_general" and len(function.users[product.results[0]]) == 1:

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ane.compiler.function import RULE_CALLS, Call, Expr, Function, flatten
+from jax_ane.compiler.function import DERIVATIVE_RULES, Call, Expr, Function, flatten
 from jax_ane.compiler.graph import Graph, Node, UnsupportedError
 from jax_ane.compiler.view import View, concatenate, contract
 
@@ -43,8 +43,8 @@ def lower(function: Function, graph: Graph, max_extent: int) -> list[Node]:
 
 def obstacle(call: Call) -> str | None:
     """Why the device cannot run this call, if it cannot."""
-    if call.op in RULE_CALLS:
-        inner, consts = flatten(call.params[RULE_CALLS[call.op]])
+    if call.op in DERIVATIVE_RULES:
+        inner, consts = flatten(call.params[DERIVATIVE_RULES[call.op]], DERIVATIVE_RULES)
         reasons = (f"{c.op}: {reason}" for c in inner.calls if (reason := obstacle(c)))
         return "it closes over arrays" if consts else next(reasons, None)
     if call.op not in RULES:

@@ -73,4 +73,4 @@ def _rearrangements(x: Expr) -> list[Call]:
 def mask_calls(function: Function) -> set[Call]:
     """The calls that make attention masks, which need float32's range."""
     masks = [call.results[0] for call in function.calls if call.op == "ane_floor_mask"]
-    return set(prune(function.calls, masks))
+    return set(prune((call for call in function.calls if not call.has_effects), masks))

@@ -332,7 +332,8 @@ class _Scaler:
         if not self._is_steered(x.exponent):
             x = self._renew(x, self.is_cotangent)
         # Cotangents have mixed signs. Forward sums are mostly of squares and exponentials.
-        growth = (x.node.size / node.size) ** (0.5 if self.is_cotangent else 1)
+        count = x.node.size / node.size
+        growth = count**0.5 if self.is_cotangent else min(count, 32 * count**0.5)
         total = self.g.like(node, [x.node])
         self.result.sums[total] = len(self.result.values)
         return self._value(total, x.exponent, Rule.SCALED, [x], max(1, growth / 4), growth, may_overflow=True)
@@ -343,7 +344,7 @@ class _Scaler:
 
     def exp(self, node: Node, x: Scaled) -> Scaled:
         y = self.g.like(node, [self._natural(x, Rule.SATURATED).node])
-        return self._value(y, NATURAL, Rule.FIXED, [x], peak=2, rms=0.1, may_overflow=True)
+        return self._value(y, NATURAL, Rule.FIXED, [x], peak=1.25, rms=0.1, may_overflow=True)
 
     def softmax(self, node: Node, x: Scaled) -> Scaled:
         x = self._natural(x)
