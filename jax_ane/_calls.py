@@ -146,7 +146,8 @@ def _batch_forward(size: int, args: list[Any], mapped: tuple[bool, ...], kernel:
 forward_p = define("ane_forward", _forward, _forward_avals, _batch_forward)
 
 
-def _drop_unused_tape(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _drop_unused_tape(used: list[bool], *others: Any) -> tuple[list[bool], Any]:
+    eqn = others[-1]  # Newer versions of JAX pass more before it.
     if not any(used):
         return [False] * len(eqn.invars), None
     kernel = eqn.params["kernel"]
