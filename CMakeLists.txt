@@ -7,11 +7,6 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
-  OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 # Everything but cc/python is plain C++ that knows neither Python nor XLA.
 file(GLOB_RECURSE CORE_SOURCES CONFIGURE_DEPENDS cc/*.cc)
@@ -22,8 +17,22 @@ target_include_directories(jax_ane_core PUBLIC cc)
 target_compile_options(jax_ane_core PRIVATE -Wall -Wextra $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 target_link_libraries(jax_ane_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
+option(JAX_ANE_NATIVE_TESTS "Build the tests of the C++ core in place of the extension" OFF)
+if(JAX_ANE_NATIVE_TESTS)
+  add_subdirectory(tests/native)
+  return()
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], jaxlib.__version__, sep=';')"
+  OUTPUT_VARIABLE JAXLIB OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+list(POP_FRONT JAXLIB JAXLIB_DIR JAXLIB_VERSION)
+
 file(GLOB BINDING_SOURCES CONFIGURE_DEPENDS cc/python/*.cc)
-nanobind_add_module(_native ${BINDING_SOURCES})
+nanobind_add_module(_native STABLE_ABI ${BINDING_SOURCES})
+set_source_files_properties(cc/python/module.cc PROPERTIES COMPILE_DEFINITIONS ANE_JAXLIB_VERSION="${JAXLIB_VERSION}")
 target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(_native PRIVATE jax_ane_core)
 install(TARGETS _native LIBRARY DESTINATION jax_ane)

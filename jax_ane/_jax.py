@@ -3,6 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+# Comes first, so that too old a JAX is refused by its version and not by a missing name.
+from jax_ane import _runtime  # noqa: F401
+
+# isort: split
 import jax
 from jax.core import ShapedArray, Tracer, eval_context
 from jax.extend import source_info_util

@@ -4,18 +4,33 @@ import atexit
 import dataclasses
 import importlib.util
 import os
+import re
 import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 import jax
+import jaxlib
 
 from jax_ane import _native
 from jax_ane._tables import Report, Table
 
 _lock = threading.Lock()
 _registered = False
+
+
+def _check_jaxlib(installed: str, built_with: str) -> None:
+    """A handler built with newer headers than jaxlib's own would stop JAX's whole CPU backend from starting."""
+    release = lambda version: [int(number) for number in re.findall(r"\d+", version)[:3]]
+    if release(installed) < release(built_with):
+        raise ImportError(
+            f"This jax_ane needs jaxlib {built_with} or later, but jaxlib {installed} is installed. "
+            f"Run: pip install 'jax>={built_with}'"
+        )
+
+
+_check_jaxlib(jaxlib.__version__, _native.jaxlib_version)
 
 
 @dataclasses.dataclass(frozen=True)

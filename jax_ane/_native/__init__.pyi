@@ -1,6 +1,8 @@
 import enum
 from typing import Any
 
+jaxlib_version: str  # Whose headers the extension was built with.
+
 class DeviceChoice(enum.Enum):
     auto = 0
     ane = 1
