@@ -27,6 +27,8 @@ constexpr int kMaxRefinements = 3;  // Attempts after which an underflow is no r
 constexpr int kOverflowGuess =
     1 << 17;  // The supposed stored peak after a first overflow. It doubles each time.
 constexpr double kHalfMax = 65504;
+constexpr int kTopBinade = 15;
+constexpr int kLeastUsefulBinade = -15;  // A peak here still has nine bits.
 
 int FloorDivide(double a, int b) { return static_cast<int>(std::floor(a / b)); }
 
@@ -133,7 +135,16 @@ void Ranges::ChooseVariables(const Phase& phase) {
       const double binade = std::log2(magnitudes_[i].peak) - Evaluate(value.exponent);
       const int step = comfort.step * std::max(1, FactorOf(value.exponent, variable));
       least = std::max(least, -FloorDivide(comfort.high - binade, step));
-      if (!IsConstant(*plan_, value)) most = std::min(most, FloorDivide(binade - comfort.low, step));
+      if (IsConstant(*plan_, value)) continue;
+      most = std::min(most, FloorDivide(binade - comfort.low, step));
+      if (value.rule != Rule::kRescaled) continue;
+      // A value that has kept its digits settles for the largest multiplier that float16 holds.
+      const Exponent& source = plan_->values[value.operands.front()].exponent;
+      const int lift = Evaluate(source) - Evaluate(value.exponent);
+      const bool is_settled = source.terms.empty() || source.terms.back().variable < variable;
+      if (is_settled && binade - lift >= kLeastUsefulBinade) {
+        least = std::max(least, -FloorDivide(kTopBinade - lift, step));
+      }
     }
     variables_[variable] += comfort.step * std::max(least, most);
   }
@@ -147,7 +158,7 @@ void Ranges::Choose(const Phase& phase) {
 bool Ranges::RescalingFailed(const RangeValue& value, double peak) const {
   const int exponent = Evaluate(value.exponent);
   const bool multiplier_fits =
-      ExponentOf(value.operands.front()) - exponent < 16 || IsConstant(*plan_, value);
+      ExponentOf(value.operands.front()) - exponent <= kTopBinade || IsConstant(*plan_, value);
   return peak > 0 &&
          (!multiplier_fits || (value.rule == Rule::kRescaled && std::ldexp(peak, -exponent) > kHalfMax));
 }

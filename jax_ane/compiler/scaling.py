@@ -180,6 +180,8 @@ class _Scaler:
         steering = [x for x in operands if owner >= 0 and self.result.values[x.value].variable == owner]
         own_scale = owner >= 0 and rule != Rule.CONTRACTION and all(x.has_own_scale for x in steering)
         is_cotangent = any(x.is_cotangent for x in operands) or (rule == Rule.OBSERVED and self.is_cotangent)
+        # A cotangent's variable serves its largest product, and another may lie so low that a matmul would flush it.
+        own_scale &= not (is_cotangent and rule == Rule.PRODUCT and may_overflow)
         return Scaled(node, value, exponent, is_cotangent, own_scale)
 
     def _watch(self, *values: int) -> None:
