@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import hypothesis
@@ -21,3 +22,12 @@ def shared_data():
         return path
 
     return find
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs every oracle, so a test that cannot import one has failed."""
+    report = yield
+    if os.environ.get("CI") and report.skipped and "could not import" in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", report.longrepr[-1]
+    return report

@@ -169,6 +169,7 @@ def test_programs_from_other_projects_parse_and_round_trip(shared_data):
             program.verify()
 
 
+@pytest.mark.slow
 def test_coremltools_reads_our_blobs(tmp_path):
     storage = pytest.importorskip("coremltools.libmilstoragepython")
     data, scale = np.arange(-9, 12, dtype=np.int8).reshape(3, 7), np.array([0.5, 1, 3], np.float16)
