@@ -27,6 +27,7 @@ __all__ = [
     "partial_eval",
     "scan_counts",
     "source_info_util",
+    "use_gloo_at",
     "vary_like",
 ]
 
@@ -52,3 +53,11 @@ def vary_like(x: Any, aval: ShapedArray) -> Any:
     """Marks `x` as varying over the same `shard_map` axes as `aval`."""
     missing = aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
     return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
+def use_gloo_at(address: str) -> None:
+    """Makes the CPU backend's collectives listen at `address`. Call it after `jax.distributed.initialize`."""
+    from jax._src import distributed, lib, xla_bridge  # No public setting names the address.
+
+    collectives = lib._jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+    xla_bridge.register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(collectives), fail_quietly=False)

@@ -5,7 +5,6 @@ from jax_ane.models.config import PRESETS, Config, preset
 from jax_ane.models.generation import generate
 from jax_ane.models.params import Params, init, param_count, param_shapes
 from jax_ane.models.sources import load, load_config, load_tokenizer, save
-from jax_ane.models.storage import save_weights
 from jax_ane.models.tokenizer import Tokenizer, byte_tokenizer
 from jax_ane.models.transformer import forward, loss, loss_sum
 
@@ -28,5 +27,4 @@ __all__ = [
     "param_shapes",
     "preset",
     "save",
-    "save_weights",
 ]

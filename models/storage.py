@@ -1,11 +1,14 @@
-"""Our own format for a model: float32 weights in safetensors, beside a versioned JSON description."""
+"""The model in a run folder: a versioned description, the weights that were trained, and those that were frozen."""
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,79 +16,173 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jax_ane.models import lora
 from jax_ane.models.config import Config
-from jax_ane.models.params import Params, check_params, named_leaves, param_shapes
+from jax_ane.models.files import Source, read_json, reading
+from jax_ane.models.params import Params, named_leaves, param_shapes
 
-CONFIG_FILE = "model.json"
-WEIGHTS_FILE = "weights.safetensors"
-_VERSION = 1
+LAYOUT_FILE = "model.json"
+CHECKPOINT_FILE = "checkpoint.safetensors"
+FROZEN_FILE = "frozen.safetensors"
+VERSION = 1
 
-
-def save_weights(folder: str | os.PathLike[str], config: Config, params: Params) -> None:
-    """Writes a model into `folder` for `load` to read. Each file appears whole or not at all."""
-    check_params(config, params)
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    tensors = {name: np.ascontiguousarray(leaf, np.float32) for name, leaf in named_leaves(params).items()}
-    description = {"version": _VERSION, "config": dataclasses.asdict(config)}
-    # The description lands last, so a folder that has one has its weights too.
-    with _replacing(folder / CONFIG_FILE) as config_path, _replacing(folder / WEIGHTS_FILE) as weights_path:
-        config_path.write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
-        try:
-            safetensors.numpy.save_file(tensors, weights_path)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"Cannot write {folder / WEIGHTS_FILE}: {error}") from error
-        weights_path.chmod(config_path.stat().st_mode)  # safetensors ignores the umask
+_PER_TOKEN = ("embedding", "classifier")
+_MAX_LAYERS = 10_000  # A damaged description is refused before its tree of shapes is built.
 
 
-def load_config(source: str | os.PathLike[str]) -> Config:
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Which of a model's weights a run trains, and how they rejoin the others.
+
+    Attributes:
+      config: the whole model.
+      lora_rank: 0 if the weights themselves are trained, or the rank of the adapters that are trained instead.
+      kept_ids: None, or the only tokens that the run knows, in rising order. It numbers them from 0.
+    """
+
+    config: Config
+    lora_rank: int = 0
+    kept_ids: tuple[int, ...] | None = None
+
+    @property
+    def run_config(self) -> Config:
+        """The model as the run computes it."""
+        return self.config if self.kept_ids is None else dataclasses.replace(self.config, vocab_size=len(self.kept_ids))
+
+    def trained_shapes(self) -> Params:
+        return lora.shapes(self.config, self.lora_rank) if self.lora_rank else param_shapes(self.run_config)
+
+    def frozen(self, params: Params) -> Params:
+        """Returns the part of the whole model's `params` that `merged` will need."""
+        if self.lora_rank:
+            return params
+        return {} if self.kept_ids is None else {name: params[name] for name in _PER_TOKEN if name in params}
+
+    def compact(self, params: Params) -> Params:
+        """Returns the whole model's `params` as `run_config` needs them."""
+        if self.kept_ids is None:
+            return params
+        return params | {name: params[name][np.array(self.kept_ids)] for name in _PER_TOKEN if name in params}
+
+    def renumber(self, tokens: np.ndarray) -> np.ndarray:
+        """Turns ids of the whole vocabulary into the run's."""
+        return tokens if self.kept_ids is None else self._new_ids[tokens]
+
+    def merged(self, frozen: Params, trained: Params) -> Params:
+        """Returns ordinary weights for the whole model."""
+        if self.lora_rank:
+            return lora.merge(frozen, trained)
+        return trained | {name: rows.at[np.array(self.kept_ids)].set(trained[name]) for name, rows in frozen.items()}
+
+    @functools.cached_property
+    def _new_ids(self) -> np.ndarray:
+        return np.searchsorted(np.array(self.kept_ids), np.arange(self.config.vocab_size)).astype(np.int32)
+
+
+def load_config(source: Source) -> Config:
     """Returns the architecture of the model in the run folder `source`, without reading its weights."""
-    path = Path(source) / CONFIG_FILE
+    return read_layout(Path(source)).config
+
+
+def load(source: Source) -> tuple[Config, Params]:
+    """Returns the model at a run's last checkpoint, with adapters merged and its whole vocabulary."""
+    folder = Path(source)
+    layout = read_layout(folder)
+    trained = read_checkpoint(folder, {"params": layout.trained_shapes()})["params"]
+    return layout.config, layout.merged(read_frozen(folder, layout), trained)
+
+
+def read_layout(folder: Path) -> Layout:
+    path = folder / LAYOUT_FILE
     if not path.is_file():
-        raise FileNotFoundError(f"{source} is not the folder of a finished run: it has no {CONFIG_FILE}.")
-    try:
-        description = json.loads(path.read_bytes())
-        if description["version"] != _VERSION:
-            raise ValueError(
-                f"its format version is {description['version']!r} and this release reads {_VERSION}; upgrade jax-ane."
-            )
-        return Config(**description["config"])
-    except KeyError as error:
-        raise ValueError(f"Cannot read {path}: it has no {error} entry.") from error
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"Cannot read {path}: {error}") from error
+        raise FileNotFoundError(
+            f"{folder} holds no model: it has neither Hugging Face's config.json nor a run's {LAYOUT_FILE}."
+        )
+    description = read_description(path)
+    with reading(path):
+        config, kept_ids = Config(**description["config"]), description["kept_ids"]
+        if config.n_layers > _MAX_LAYERS:
+            raise ValueError(f"it claims {config.n_layers:,} layers, and the limit is {_MAX_LAYERS:,}.")
+        if kept_ids is not None and kept_ids != sorted({int(i) for i in kept_ids if 0 <= i < config.vocab_size}):
+            raise ValueError("kept_ids must be tokens of the vocabulary, in rising order.")
+        layout = Layout(config, description["lora_rank"], None if kept_ids is None else tuple(kept_ids))
+        layout.trained_shapes()  # checks the rank
+        return layout
 
 
-def load(source: str | os.PathLike[str]) -> tuple[Config, Params]:
-    """Returns the architecture and weights that `jax-ane train` saved in the run folder `source`."""
-    config = load_config(source)
-    path = Path(source) / WEIGHTS_FILE
-    try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            return config, _read_params(config, file)
-    except (safetensors.SafetensorError, TypeError, ValueError) as error:
-        raise ValueError(f"Cannot read {path}: {error}") from error
+def write_layout(folder: Path, layout: Layout) -> None:
+    write_description(folder / LAYOUT_FILE, dataclasses.asdict(layout))
 
 
-def _read_params(config: Config, file: safetensors.safe_open) -> Params:
-    names = file.keys()
-    if config.n_layers > len(names):
-        raise ValueError(f"its {len(names)} weights are too few for {config.n_layers} layers.")
-    # Shapes come from the header, so a mismatch is found before any weight is read.
-    check_params(config, {name: jax.ShapeDtypeStruct(file.get_slice(name).get_shape(), np.float32) for name in names})
-    shapes = param_shapes(config)
-    leaves = [jnp.asarray(file.get_tensor(name), jnp.float32) for name in named_leaves(shapes)]
-    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+def read_frozen(folder: Path, layout: Layout) -> Params:
+    shapes = layout.frozen(param_shapes(layout.config))
+    return read_arrays(folder / FROZEN_FILE, shapes) if shapes else {}
+
+
+def read_checkpoint(folder: Path, shapes: Any) -> Any:
+    if not (folder / CHECKPOINT_FILE).exists():
+        raise FileNotFoundError(f"{folder} has no {CHECKPOINT_FILE}: the run has not saved one, or it was removed.")
+    return read_arrays(folder / CHECKPOINT_FILE, shapes)
+
+
+def read_description(path: Path) -> dict[str, Any]:
+    """Returns what `write_description` wrote."""
+    description = read_json(path)
+    with reading(path):
+        _check_version(description.pop("version"))
+    return description
+
+
+def write_description(path: Path, description: dict[str, Any]) -> None:
+    with _replacing(path) as partial:
+        partial.write_text(json.dumps({"version": VERSION} | description, indent=2) + "\n", encoding="utf-8")
+
+
+def read_arrays(path: Path, shapes: Any) -> Any:
+    """Returns the arrays that the pytree `shapes` describes. All are checked before any is read."""
+    expected = named_leaves(shapes)
+    with reading(path), safetensors.safe_open(path, framework="numpy") as file:
+        _check_version((file.metadata() or {})["version"])
+        for name, leaf in expected.items():
+            if (shape := tuple(file.get_slice(name).get_shape())) != leaf.shape:
+                raise ValueError(f"{name} has shape {shape}, where {LAYOUT_FILE} calls for {leaf.shape}.")
+    arrays = []
+    for name, leaf in expected.items():
+        # The pages of a mapped file count as our memory until it is closed.
+        with reading(path), safetensors.safe_open(path, framework="numpy") as file:
+            arrays.append(jnp.asarray(file.get_tensor(name), leaf.dtype))
+    return jax.tree.unflatten(jax.tree.structure(shapes), arrays)
+
+
+def write_arrays(path: Path, tree: Any) -> None:
+    """Writes a pytree of arrays, without copying them."""
+    arrays = {name: np.asarray(leaf, order="C") for name, leaf in named_leaves(tree).items()}
+    with _replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode
+        safetensors.numpy.save_file(arrays, partial, {"version": str(VERSION)})
+        partial.chmod(mode)  # safetensors ignores the umask
+
+
+def _check_version(version: object) -> None:
+    if str(version) != str(VERSION):
+        raise ValueError(f"its format version is {version} and this release reads {VERSION}; upgrade jax-ane.")
 
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `path` once it is complete and on disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    scratch = path.with_name(".partial")  # One name, so that the next write clears what a killed process left.
+    shutil.rmtree(scratch, ignore_errors=True)
     try:
+        scratch.mkdir()
+        partial = scratch / path.name
         yield partial
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        kept = " The earlier one is unchanged." if path.exists() else ""
+        raise OSError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.{kept}") from error
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -8,11 +8,13 @@ import argparse
 import importlib.metadata
 from collections.abc import Sequence
 
-from jax_ane.cli import bench, export, generate, train
+from jax_ane.cli import bench, evaluate, export, generate, tokenize, train
 from jax_ane.cli.terminal import notice
 
 _COMMANDS = {
     "train": train,
+    "eval": evaluate,
+    "tokenize": tokenize,
     "generate": generate,
     "export": export,
     "bench": bench,

@@ -1,136 +1,78 @@
-"""Train a transformer, save its weights and print a sample."""
-
-from __future__ import annotations
+"""Train or fine-tune a transformer, save it and print a sample."""
 
 import argparse
-import collections
-import dataclasses
-import statistics
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import jax_ane as ane
-from jax_ane.cli.terminal import notice, progress, result
+from jax_ane.cli.data_options import DATA_HELP
 
-if TYPE_CHECKING:
-    from jax_ane.models import Config, Params
-    from jax_ane.training.data import Corpus
-    from jax_ane.training.settings import Settings
-
-EXAMPLE = "jax-ane train --model tiny --data book.txt --steps 1000 --out runs/book"
-
-_SUMMARY_STEPS = 20
+EXAMPLE = "jax-ane train --model HuggingFaceTB/SmolLM2-135M --data book.txt --lora 8 --out runs/book"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # A flag that is left out is None, so that --resume can tell it from one that was given.
     add = parser.add_argument
     add(
         "--model",
-        default="tiny",
         metavar="NAME|SOURCE",
-        help="tiny (default), stories110m or qwen3-0.6b, with random weights; or the folder of an earlier run",
+        help="tiny (default), stories110m or qwen3-0.6b, with random weights; or a Hugging Face hub id or folder, a "
+        "llama2.c model, a maderix/ANE checkpoint or the folder of an earlier run",
     )
     add("--scratch", action="store_true", help="take only the architecture from SOURCE, and use random weights")
+    add("--data", metavar="FILE", help=f"{DATA_HELP} (default: the text of Python's help)")
     add(
-        "--data",
-        type=Path,
+        "--tokenizer",
         metavar="FILE",
-        help="UTF-8 text of up to 1 GiB, read as bytes, or a .bin file of llama2.c's uint16 tokens "
-        "(default: the text of Python's help)",
+        help="a tokenizer.json, a llama2.c tokenizer.bin, or a SOURCE that has one (default: the model's own; for "
+        "random weights without one, bytes)",
     )
     add("--out", type=Path, metavar="DIR", help="where to write the run (default: a new folder under runs/)")
-    add("--plain", action="store_true", help="run the same model in plain float32 JAX, without the device")
+    add("--resume", action="store_true", help="continue the run in --out from its checkpoint, with its settings")
+    add("--lora", type=int, metavar="RANK", help="freeze the weights, and train adapters of this rank")
+    add(
+        "--compact-vocab",
+        action="store_true",
+        default=None,
+        help="compute only the tokens that occur in the data: faster, but the loss is on another scale",
+    )
+    add("--plain", action=argparse.BooleanOptionalAction, help="run in plain float32 JAX, without the device")
+    add("--weight-grads", choices=("cpu", "ane"), help="where the weights' gradients are computed (default: cpu)")
 
     add = parser.add_argument_group(
         "training", "Where two defaults are given, the first is for models below 5 million weights."
     ).add_argument
-    add("--steps", type=int, metavar="N", help="optimizer updates (default: 300 or 1000)")
-    add("--batch", type=int, metavar="N", help="sequences per micro-batch (default: 16 or 1)")
+    add("--steps", type=int, metavar="N", help="optimizer updates in the whole run (default: 300 or 1000)")
+    add("--batch", type=int, metavar="N", help="sequences per micro-batch and process (default: 16 or 1)")
     add("--seq-len", type=int, metavar="N", help="tokens per sequence (default: the model's context, up to 256)")
     add("--accum", type=int, metavar="N", help="micro-batches per update (default: 1)")
-    add("--lr", type=float, metavar="X", help="peak learning rate, which decays to a tenth (default: 2e-3 or 3e-4)")
+    add(
+        "--lr",
+        type=float,
+        metavar="X",
+        help="peak learning rate, which decays to a tenth (default: 2e-3 or 3e-4 for random weights, 3e-4 or 5e-5 for "
+        "trained ones, 5e-4 for their adapters)",
+    )
     add("--warmup", type=int, metavar="N", help="updates of warm-up (default: a third of --steps, up to 100)")
     add("--clip", type=float, metavar="X", help="largest global gradient norm, or 0 for no limit (default: 1)")
     add("--weight-decay", type=float, metavar="X", help="AdamW's decay of the matrices (default: 0.1)")
-    add("--seed", type=int, metavar="N", help="seeds the weights, the batches and the sample (default: 0)")
-    add("--sample-tokens", type=int, metavar="N", help="length of the closing sample (default: 240 or 32)")
+    add("--seed", type=int, metavar="N", help="seeds the weights, the batches and the samples (default: 0)")
+
+    add = parser.add_argument_group("saving and watching", "A period of 0 means only at the end.").add_argument
+    add("--save-every", type=int, metavar="N", help="updates between checkpoints (default: 100)")
+    add("--stop-after", type=int, metavar="N", help="save and stop after update N, for --resume to go on from")
+    add("--eval-every", type=int, metavar="N", help="updates between held-out losses and samples (default: 100)")
+    add("--eval-data", metavar="FILE", help="held-out data (default: the end of --data, which is not trained on)")
+    add("--eval-tokens", type=int, metavar="N", help="held-out tokens to score, or 0 for none (default: 2048)")
+    add("--sample-tokens", type=int, metavar="N", help="length of a sample, or 0 for none (default: 240 or 32)")
+
+    add = parser.add_argument_group(
+        "more than one machine", "Run the same command on each, with its own --process-id. Process 0 writes the run."
+    ).add_argument
+    add("--coordinator", metavar="HOST:PORT", help="the address of process 0, and a free port there")
+    add("--num-processes", type=int, metavar="N", help="how many processes train together")
+    add("--process-id", type=int, metavar="N", help="which of them this is, from 0")
 
 
 def run(args: argparse.Namespace) -> None:
-    import jax
+    from jax_ane.cli import train_session
 
-    from jax_ane import models
-    from jax_ane.training import run_folder
-    from jax_ane.training.sample import sample
-
-    # Every refusal comes before the first weight is allocated or file written.
-    config = _config(args.model)
-    settings = _settings(config, args)
-    corpus = _corpus(config, settings, args.data)
-    device = "plain JAX on the CPU, in float32" if settings.plain else ane.device().description
-    folder = run_folder.create(args.out, settings, model=args.model, data=corpus.name, device=device)
-
-    is_random = args.scratch or args.model in models.PRESETS
-    notice(f"Device: {device}")
-    notice(f"Model:  {args.model}, {models.param_count(config):,} {'random' if is_random else 'trained'} weights")
-    notice(f"Data:   {corpus.name}, {len(corpus.tokens):,} {'bytes' if corpus.is_text else 'tokens'}")
-    notice(f"Run:    {folder}, {settings.steps:,} updates of {settings.tokens_per_update:,} tokens")
-
-    # Our custom calls exist on XLA's CPU backend only, and a plug-in such as jax-mps may have made itself the default.
-    with jax.default_device(jax.devices("cpu")[0]):
-        params = models.init(config, jax.random.key(settings.seed)) if is_random else models.load(args.model)[1]
-        params, losses = _train(config, params, corpus, settings, folder)
-        models.save_weights(folder, config, params)
-        result(f"Loss {statistics.fmean(losses):.4f} over the last {len(losses)} updates. Saved in {folder}")
-        if settings.sample_tokens:
-            result(f"\nSample{'' if corpus.is_text else ' (token ids)'}:\n{sample(config, params, corpus, settings)}")
-
-
-def _config(model: str) -> Config:
-    from jax_ane import models
-
-    if model in models.PRESETS:
-        return models.preset(model)
-    if not Path(model).exists():
-        raise ValueError(f"--model {model} is neither a preset ({', '.join(models.PRESETS)}) nor a run folder.")
-    return models.load_config(model)
-
-
-def _settings(config: Config, args: argparse.Namespace) -> Settings:
-    import psutil
-
-    from jax_ane.training import memory
-    from jax_ane.training.settings import Settings
-
-    flags = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
-    settings = Settings.for_model(config, **{name: value for name, value in flags.items() if value is not None})
-    memory.check_fits(config, settings, memory.machine_bytes())
-    needed_gb, free_gb = memory.estimate_bytes(config, settings) / 1e9, psutil.virtual_memory().available / 1e9
-    if needed_gb > free_gb:
-        notice(f"This run needs about {needed_gb:.1f} GB and {free_gb:.1f} GB is free. Close programs, or it may swap.")
-    return settings
-
-
-def _corpus(config: Config, settings: Settings, path: Path | None) -> Corpus:
-    from jax_ane.training import data
-
-    corpus = data.builtin_corpus() if path is None else data.read_corpus(path)
-    corpus.check(config.vocab_size, settings.seq_len)
-    return corpus
-
-
-def _train(
-    config: Config, params: Params, corpus: Corpus, settings: Settings, folder: Path
-) -> tuple[Params, list[float]]:
-    """Trains with a progress bar and a metrics file. Returns the weights and the last few losses."""
-    from jax_ane.training import loop, run_folder
-
-    losses: collections.deque[float] = collections.deque(maxlen=_SUMMARY_STEPS)
-    with progress(settings.steps) as show:
-
-        def on_update(record: loop.Record) -> None:
-            run_folder.append_metrics(folder, record)
-            losses.append(record["loss"])
-            show(int(record["step"]), f"loss {record['loss']:.3f}, {record['tokens_per_second']:,.0f} tokens/s")
-
-        return loop.train(config, params, corpus, settings, on_update), list(losses)
+    train_session.run(args)

@@ -1,89 +1,163 @@
-"""Training data: a file becomes one long array of token ids, and each update draws windows from it."""
+"""Tokenized data, and how it becomes batches.
+
+A sequence is a pure function of the seed and of its number in the run, so the position in the data is one integer.
+"""
 
 import dataclasses
-import pydoc_data.topics
-from pathlib import Path
+import functools
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from jax_ane.training.settings import Settings
+# A sequence's ids, and for each whether predicting it counts toward the loss.
+Row = tuple[np.ndarray, np.ndarray]
 
-BYTE_VOCAB_SIZE = 256
-_TOKEN_FILE_SUFFIX = ".bin"
-_TOKEN_DTYPE = np.dtype("<u2")
-_MAX_TEXT_BYTES = 2**30  # text is held in memory; token files are mapped, and have no limit
 _CHUNK = 2**22
+_LARGEST_HELD_OUT_SHARE = 0.1
+
+
+class Batch(NamedTuple):
+    """[..., T + 1] int32 ids, and the [..., T] float32 weight of each id after the first, which is zero for padding."""
+
+    tokens: np.ndarray
+    weights: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
-class Corpus:
-    """A sequence of token ids. With `is_text`, they are the bytes of UTF-8 text."""
+class Stream:
+    """Running text, in one or more shards. Training draws windows at random; none spans two shards."""
 
-    name: str
-    tokens: np.ndarray
-    is_text: bool
+    shards: tuple[np.ndarray, ...]
 
-    def check(self, vocab_size: int, seq_len: int) -> None:
-        """Raises ValueError unless a model with this vocabulary can train on sequences of this length."""
-        if len(self.tokens) <= seq_len:
-            raise ValueError(
-                f"{self.name} is too short: a sequence of {seq_len} needs {seq_len + 1} tokens and it has "
-                f"{len(self.tokens)}. Use more data or a smaller --seq-len."
-            )
-        for start in range(0, len(self.tokens), _CHUNK):
-            chunk = self.tokens[start : start + _CHUNK]
-            if (largest := int(chunk.max())) >= vocab_size:
-                raise ValueError(
-                    f"{self.name} holds token {largest} at position {start + int(chunk.argmax())}, outside the model's "
-                    f"vocabulary of {vocab_size}. Choose the model that the data was tokenized for."
-                )
+    def __len__(self) -> int:
+        return sum(map(len, self.shards))
 
-    def batch(self, settings: Settings, step: int) -> np.ndarray:
-        """Returns the [accum, batch, seq_len + 1] int32 windows of one update, a pure function of seed and step."""
-        rng = np.random.default_rng([settings.seed, step])
-        starts = rng.integers(len(self.tokens) - settings.seq_len, size=(settings.accum, settings.batch, 1))
-        return np.asarray(self.tokens[starts + np.arange(settings.seq_len + 1)], np.int32)
+    def chunks(self) -> Iterator[np.ndarray]:
+        return (shard[start : start + _CHUNK] for shard in self.shards for start in range(0, len(shard), _CHUNK))
 
+    def draw(self, seed: int, number: int, seq_len: int) -> Row:
+        windows = np.cumsum([max(len(shard) - seq_len, 0) for shard in self.shards])
+        choice = np.random.default_rng([seed, number]).integers(windows[-1])
+        index = np.searchsorted(windows, choice, side="right")
+        start = choice - (windows[index - 1] if index else 0)
+        return self.shards[index][start : start + seq_len + 1], np.ones(seq_len + 1, bool)
 
-def builtin_corpus() -> Corpus:
-    """Returns the English text behind Python's `help()`, which needs no download."""
-    text = "\n".join(pydoc_data.topics.topics.values())
-    return Corpus("Python's help topics", np.frombuffer(text.encode(), np.uint8), is_text=True)
+    def in_order(self, seq_len: int) -> Iterator[Row]:
+        for shard in self.shards:
+            for start in range(0, len(shard) - 1, seq_len):
+                ids = shard[start : start + seq_len + 1]
+                yield ids, np.ones(len(ids), bool)
+
+    def split(self, tokens: int, seq_len: int) -> tuple["Stream", "Stream | None"]:
+        """Holds out the end: enough to score `tokens`, but at most a tenth, and never what training cannot spare."""
+        *others, last = self.shards
+        held = min(tokens + 1, int(_LARGEST_HELD_OUT_SHARE * len(self)), len(last) - seq_len - 1)
+        return (self, None) if held < 2 else (Stream((*others, last[:-held])), Stream((last[-held:],)))
 
 
-def read_corpus(path: Path) -> Corpus:
-    """Reads llama2.c's headerless uint16 tokens from a `.bin` file, and UTF-8 text from any other."""
-    if not path.exists():
-        raise FileNotFoundError(f"The data file {path} does not exist.")
-    if not path.is_file():
-        raise ValueError(f"{path} is not a regular file; --data takes one text or token file.")
-    size_bytes = path.stat().st_size
-    if size_bytes == 0:
-        raise ValueError(f"The data file {path} is empty.")
-    is_text = path.suffix.lower() != _TOKEN_FILE_SUFFIX
-    return Corpus(str(path), (_read_text if is_text else _map_tokens)(path, size_bytes), is_text)
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """Prompts with their replies, one to a sequence. Training takes each once per epoch, in shuffled order.
+
+    Attributes:
+      ids: the examples, end to end.
+      counted: for each id, whether it belongs to a reply.
+      bounds: where each example starts, and where the last one ends.
+      cut: how many were cut short to fit a sequence.
+      dropped: how many were left out because no token of a reply fitted.
+    """
+
+    ids: np.ndarray
+    counted: np.ndarray
+    bounds: np.ndarray
+    cut: int = 0
+    dropped: int = 0
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1] - self.bounds[0])
+
+    @property
+    def count(self) -> int:
+        return len(self.bounds) - 1
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        return Stream((self.ids[self.bounds[0] : self.bounds[-1]],)).chunks()
+
+    def draw(self, seed: int, number: int, seq_len: int) -> Row:
+        epoch, place = divmod(number, self.count)
+        return self._row(_shuffled(self.count, seed, epoch)[place])
+
+    def in_order(self, seq_len: int) -> Iterator[Row]:
+        return map(self._row, range(self.count))
+
+    def split(self, tokens: int, seq_len: int) -> tuple["Examples", "Examples | None"]:
+        """Holds out the last examples: as many as would fill `tokens` with padding, but at most a tenth."""
+        held = min(-(-tokens // seq_len), int(_LARGEST_HELD_OUT_SHARE * self.count))
+        part = lambda bounds: dataclasses.replace(self, bounds=bounds)
+        return (part(self.bounds[:-held]), part(self.bounds[-held - 1 :])) if held else (self, None)
+
+    def _row(self, index: int) -> Row:
+        start, end = self.bounds[index : index + 2]
+        return self.ids[start:end], self.counted[start:end]
 
 
-def _map_tokens(path: Path, size_bytes: int) -> np.ndarray:
-    if size_bytes % _TOKEN_DTYPE.itemsize:
+Dataset = Stream | Examples
+
+
+@functools.lru_cache(maxsize=1)
+def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def stack(rows: Iterable[Row], size: int, seq_len: int) -> Batch:
+    """Pads up to `size` rows into a [size, seq_len + 1] batch."""
+    tokens, weights = np.zeros((size, seq_len + 1), np.int32), np.zeros((size, seq_len), np.float32)
+    for i, (ids, counted) in enumerate(rows):
+        tokens[i, : len(ids)], weights[i, : len(ids) - 1] = ids, counted[1:]
+    return Batch(tokens, weights)
+
+
+def training_batch(data: Dataset, seed: int, numbers: np.ndarray, seq_len: int) -> Batch:
+    """Returns the sequences with these `numbers`, which may have any shape."""
+    flat = stack((data.draw(seed, int(number), seq_len) for number in numbers.flat), numbers.size, seq_len)
+    return Batch(*(array.reshape(*numbers.shape, -1) for array in flat))
+
+
+def scoring_batches(data: Dataset, size: int, seq_len: int, max_tokens: int | None = None) -> Iterator[Batch]:
+    """Yields the data in order, in batches of one shape, until `max_tokens` tokens have counted."""
+    rows = data.in_order(seq_len)
+    remaining = len(data) if max_tokens is None else max_tokens
+    while remaining and (group := list(itertools.islice(rows, size))):
+        batch = stack(group, size, seq_len)
+        batch.weights.flat[np.flatnonzero(batch.weights)[remaining:]] = 0
+        remaining -= np.count_nonzero(batch.weights)
+        yield batch
+
+
+def require_length(data: Dataset, name: str, seq_len: int) -> None:
+    """Raises ValueError if running text cannot fill one sequence."""
+    if isinstance(data, Stream) and (longest := max(map(len, data.shards))) <= seq_len:
         raise ValueError(
-            f"{path} has an odd size, {size_bytes} bytes, but a {_TOKEN_FILE_SUFFIX} file holds two bytes per token. "
-            "It is cut short, or is not a token file."
+            f"{name} is too short: a sequence of {seq_len} needs {seq_len + 1} tokens and it has {longest}. "
+            f"Use more data{' or a smaller --seq-len' if longest > 1 else ''}."
         )
-    return np.memmap(path, _TOKEN_DTYPE, mode="r")
 
 
-def _read_text(path: Path, size_bytes: int) -> np.ndarray:
-    if size_bytes > _MAX_TEXT_BYTES:
-        raise ValueError(f"{path} is larger than the 1 GiB limit for text. Use a part of it, or a token file.")
-    advice = f"Save text as UTF-8, or give a token file a name that ends in {_TOKEN_FILE_SUFFIX}."
-    encoded = bytearray()
-    try:
-        with path.open(encoding="utf-8-sig") as file:  # drops a byte-order mark and turns CRLF into LF
-            while chunk := file.read(_CHUNK):
-                if "\0" in chunk:
-                    raise ValueError(f"{path} is not UTF-8 text: it holds NUL bytes. {advice}")
-                encoded += chunk.encode()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error.reason}. {advice}") from error
-    return np.frombuffer(encoded, np.uint8)
+def survey(data: Dataset, name: str, vocab_size: int, checksum: int = 0) -> tuple[np.ndarray, int]:
+    """Returns which ids occur, and `checksum` carried on over them. An id outside the vocabulary is a ValueError."""
+    occurs, position = np.zeros(vocab_size, bool), 0
+    for chunk in data.chunks():
+        if chunk.min() < 0 or chunk.max() >= vocab_size:
+            first = int(np.argmax((chunk < 0) | (chunk >= vocab_size)))
+            raise ValueError(
+                f"{name} holds token {chunk[first]} at position {position + first}, outside the model's vocabulary of "
+                f"{vocab_size}. Choose the model that the data was tokenized for."
+            )
+        occurs[chunk] = True
+        checksum, position = zlib.crc32(chunk.astype("<u4").tobytes(), checksum), position + len(chunk)
+    if isinstance(data, Examples):
+        checksum = zlib.crc32(data.counted.data, checksum)
+    return occurs, checksum

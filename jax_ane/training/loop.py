@@ -1,54 +1,182 @@
-"""The training loop."""
+"""The training loop: updates, and the held-out losses, samples, records and checkpoints between them."""
 
+import contextlib
+import dataclasses
 import functools
-import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
+import psutil
 
 import jax_ane as ane
 from jax_ane import models
-from jax_ane.training.data import Corpus
+from jax_ane.models import Params, Tokenizer
+from jax_ane.models.storage import CHECKPOINT_FILE, Layout
+from jax_ane.training import data, evaluate
+from jax_ane.training.cluster import Cluster
+from jax_ane.training.data import Batch, Dataset
+from jax_ane.training.run_folder import Checkpoint, Record, Writer
+from jax_ane.training.sample import sample
 from jax_ane.training.settings import Settings
-from jax_ane.training.update import init_state, make_update
+from jax_ane.training.update import State, make_update
 
-Record = dict[str, float]
+Sink = Callable[[Record], None]
 
-_COUNTERS = ("compiles", "dispatches", "retries", "fallbacks", "device_seconds")
+LONGEST_SKIPPED_STREAK = 5
+
+_TOTALS = ("compiles", "dispatches", "retries", "fallbacks", "live_surfaces")
+_TIMERS = {
+    "engine_seconds": "device_seconds",
+    "staging_seconds": "staging_seconds",
+    "weight_grad_seconds": "weight_grad_seconds",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Run:
+    """All that stays the same while a run goes on.
+
+    Attributes:
+      base: with LoRA, the weights under the adapters, as `layout.run_config` needs them. Otherwise empty.
+      writer: None in every process but the first, which alone writes, scores and samples.
+    """
+
+    settings: Settings
+    layout: Layout
+    base: Params
+    train_data: Dataset
+    held_out: Dataset | None
+    tokenizer: Tokenizer | None
+    cluster: Cluster
+    writer: Writer | None
 
 
 def train(
-    config: models.Config,
-    params: models.Params,
-    corpus: Corpus,
-    settings: Settings,
-    on_update: Callable[[Record], None],
-) -> models.Params:
-    """Makes `settings.steps` updates and returns the trained weights. The arrays in `params` are donated.
+    run: Run, start: Checkpoint, sinks: Sequence[Sink] = (), should_stop: Callable[[int], bool] = lambda step: False
+) -> Checkpoint:
+    """Trains from `start`, whose arrays are donated, until the last step or until `should_stop(step)`, then saves.
 
-    After each update, `on_update` gets its `step` (from 1), `loss`, `grad_norm`, `lr`, `seconds` and
-    `tokens_per_second`, and the running totals of the device's counters.
+    Each update's record goes to the run's folder and then to each of the `sinks`.
+
+    Raises:
+      FloatingPointError: Too many updates in a row were not finite.
     """
-    update = make_update(functools.partial(models.loss_sum, config, offload=not settings.plain), settings)
-    state = init_state(settings, params)
-    for step in range(1, settings.steps + 1):
-        start = time.perf_counter()
-        state, results = jax.block_until_ready(update(state, corpus.batch(settings, step)))
-        seconds = time.perf_counter() - start
-        metrics = {name: float(results[name]) for name in ("loss", "grad_norm", "lr")}
-        if not all(map(math.isfinite, metrics.values())):
-            raise FloatingPointError(
-                f"Training diverged at step {step}, with loss {metrics['loss']:.4g} and gradient norm "
-                f"{metrics['grad_norm']:.4g}. Try a lower --lr or a longer --warmup."
-            )
-        timing = {"seconds": seconds, "tokens_per_second": settings.tokens_per_update / seconds}
-        on_update({"step": step, **metrics, **timing, **_counters(settings)})
-    return state.params
+    settings, cluster, writer = run.settings, run.cluster, run.writer
+    objective = functools.partial(_objective, run.layout.run_config, settings)
+    update, judge = make_update(objective, settings, cluster.mesh), _Judge(run, jax.jit(objective))
+    first_step, skipped, streak = int(start.state.step) + 1, int(start.state.skipped), 0
+    state, base, position = cluster.replicate(start.state), cluster.replicate(run.base), start.position
+
+    with evaluate.resident(run.base, settings.plain):
+        # This also compiles the held-out loss's programs, so that nothing compiles after the first update.
+        initial_loss = judge.held_out_loss(start.state.params) if writer else None
+        for step in range(first_step, settings.steps + 1):
+            began, before = time.perf_counter(), _stats(settings)
+            state, metrics = jax.block_until_ready(update(state, cluster.spread(_batch(run, position)), base))
+            record = _record(run, cluster.local(state), cluster.local(metrics), time.perf_counter() - began, before)
+            position += settings.accum * settings.batch * cluster.size
+            streak, skipped = streak + 1 if record["skipped"] > skipped else 0, record["skipped"]
+
+            if writer:
+                if step == 1 and initial_loss is not None:
+                    record["initial_eval_loss"] = initial_loss
+                if _is_due(step, settings.eval_every) or step == settings.steps:
+                    record |= judge.review(cluster.local(state.params))
+                writer.append(record)
+            for sink in sinks:
+                sink(record)
+
+            if streak == LONGEST_SKIPPED_STREAK:
+                raise _diverged(writer, Checkpoint(cluster.local(state), position))
+            is_last = cluster.gather(should_stop(step)).any() or step == settings.steps
+            # Weights that have just given a non-finite result should not replace a checkpoint unasked.
+            if writer and (is_last or (_is_due(step, settings.save_every) and not streak)):
+                writer.save(Checkpoint(cluster.local(state), position))
+            if is_last:
+                break
+    return Checkpoint(cluster.local(state), position)
 
 
-def _counters(settings: Settings) -> Record:
-    if settings.plain:  # a plain run must work even where no device can be opened
-        return dict.fromkeys(_COUNTERS, 0)
-    stats = ane.stats()
-    return {name: getattr(stats, name) for name in _COUNTERS}
+def _objective(
+    config: models.Config, settings: Settings, trained: Params, batch: Batch, base: Params
+) -> tuple[jax.Array, jax.Array]:
+    params = _whole(trained, base)
+    return models.loss_sum(config, params, *batch, offload=not settings.plain, weight_grads=settings.weight_grads)
+
+
+def _whole(trained: Params, base: Params) -> Params:
+    return models.lora.attach(base, trained) if base else trained
+
+
+def _batch(run: Run, position: int) -> Batch:
+    """Returns this process's micro-batches. Together the processes draw what one would with their joined batch."""
+    settings, cluster = run.settings, run.cluster
+    shape = (settings.accum, cluster.size, settings.batch)
+    numbers = position + np.arange(np.prod(shape)).reshape(shape)[:, cluster.index]
+    tokens, weights = data.training_batch(run.train_data, settings.seed, numbers, settings.seq_len)
+    return Batch(run.layout.renumber(tokens), weights)
+
+
+def _is_due(step: int, period: int) -> bool:
+    return period > 0 and step % period == 0
+
+
+def _stats(settings: Settings) -> dict[str, float]:
+    if settings.plain:  # Other work in the process may have used the device.
+        return dict.fromkeys([*_TOTALS, *_TIMERS.values()], 0)
+    return dataclasses.asdict(ane.stats())
+
+
+def _record(run: Run, state: State, metrics: dict[str, jax.Array], seconds: float, before: dict[str, float]) -> Record:
+    after = _stats(run.settings)
+    return {
+        "step": int(state.step),
+        **{name: float(metrics[name]) for name in ("loss", "grad_norm", "lr")},
+        "skipped": int(state.skipped),
+        "time": time.time(),
+        "seconds": seconds,
+        **{name: after[timer] - before[timer] for name, timer in _TIMERS.items()},
+        "tokens_per_second": run.settings.tokens_per_update * run.cluster.size / seconds,
+        **{name: after[name] for name in _TOTALS},
+        "memory_bytes": psutil.Process().memory_info().rss,
+    }
+
+
+def _diverged(writer: Writer | None, checkpoint: Checkpoint) -> FloatingPointError:
+    step = int(checkpoint.state.step)
+    problem = f"Training diverged: updates {step - LONGEST_SKIPPED_STREAK + 1} to {step} were not finite."
+    if writer is None or (writer.folder / CHECKPOINT_FILE).exists():
+        return FloatingPointError(f"{problem} The last checkpoint is unchanged: --resume it with a lower --lr.")
+    writer.save(checkpoint)
+    return FloatingPointError(
+        f"{problem} The weights that they started from are saved. Start again with a lower --lr or a longer --warmup."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Judge:
+    """Looks at the model between updates."""
+
+    run: Run
+    loss_sum: Callable[[Params, Batch, Params], tuple[jax.Array, jax.Array]]
+
+    def review(self, trained: Params) -> Record:
+        run, record = self.run, Record()
+        if (loss := self.held_out_loss(trained)) is not None:
+            record["eval_loss"] = loss
+        if run.settings.sample_tokens:
+            prompts = run.train_data if run.held_out is None else run.held_out
+            with contextlib.suppress(FloatingPointError):  # The skipped updates tell of divergence.
+                record["sample"] = sample(run.layout, _whole(trained, run.base), run.tokenizer, prompts, run.settings)
+        return record
+
+    def held_out_loss(self, trained: Params) -> float | None:
+        run, settings = self.run, self.run.settings
+        if run.held_out is None:
+            return None
+        score = lambda batch: self.loss_sum(trained, Batch(run.layout.renumber(batch.tokens), batch.weights), run.base)
+        with evaluate.resident(trained, settings.plain):
+            batches = data.scoring_batches(run.held_out, settings.batch, settings.seq_len, settings.eval_tokens)
+            return evaluate.mean_loss(score, batches)[0]

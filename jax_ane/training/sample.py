@@ -1,32 +1,39 @@
-"""The sample that closes a run."""
+"""The samples that show how a run is going."""
 
-import jax
 import numpy as np
 
 from jax_ane import models
-from jax_ane.training.data import BYTE_VOCAB_SIZE, Corpus
+from jax_ane.models import generation
+from jax_ane.models.storage import Layout
+from jax_ane.training.data import Dataset
 from jax_ane.training.settings import Settings
 
-_PROMPT_TOKENS = 16
-_MAX_WINDOW = 64
+_SHORTEST_PROMPT = 16
 _TEMPERATURE = 0.7
 
 
-def sample(config: models.Config, params: models.Params, corpus: Corpus, settings: Settings) -> str:
-    """Continues the opening of the corpus. Returns text, or, for a token file, the ids."""
-    window = min(settings.seq_len, _MAX_WINDOW)
-    choices = BYTE_VOCAB_SIZE if corpus.is_text else config.vocab_size
+def sample(
+    layout: Layout, params: models.Params, tokenizer: models.Tokenizer | None, data: Dataset, settings: Settings
+) -> str:
+    """Continues the opening of `data`, or answers its first prompt. Without a tokenizer, it returns the ids."""
+    config = layout.run_config
+    window = min(settings.seq_len, generation.longest_window(config))
+    ids, counted = next(data.in_order(settings.seq_len))
+    prompt = ids[: int(np.argmax(counted)) or _SHORTEST_PROMPT][-window:]
 
-    # One shape, so one compile: attention is causal, and the padding after `last` changes nothing. It runs in plain
-    # JAX, since the device would need new programs and every weight staged again for each token.
-    @jax.jit
-    def next_logits(params: models.Params, padded: np.ndarray, last: int) -> jax.Array:
-        return models.forward(config, params, padded[None], offload=False)[0, last, :choices]
-
-    rng = np.random.default_rng(settings.seed)
-    ids = corpus.tokens[:_PROMPT_TOKENS].tolist()
-    for _ in range(settings.sample_tokens):
-        context = ids[-window:]
-        logits = np.asarray(next_logits(params, np.pad(context, (0, window - len(context))), len(context) - 1))
-        ids.append(int(np.argmax(logits / _TEMPERATURE + rng.gumbel(size=logits.shape))))
-    return bytes(ids).decode(errors="replace") if corpus.is_text else " ".join(map(str, ids))
+    old_ids = np.arange(config.vocab_size) if layout.kept_ids is None else np.array(layout.kept_ids)
+    # It runs in plain JAX, since the device would need new programs in the middle of the run.
+    tokens = models.generate(
+        config,
+        params,
+        layout.renumber(prompt).tolist(),
+        settings.sample_tokens,
+        temperature=_TEMPERATURE,
+        seed=settings.seed,
+        stop_ids=np.flatnonzero(np.isin(old_ids, list(tokenizer.stop_ids))).tolist() if tokenizer else (),
+        vocab_size=int(np.searchsorted(old_ids, tokenizer.vocab_size)) if tokenizer else None,
+        window=window,
+        offload=False,
+    )
+    whole = [*prompt.tolist(), *old_ids[list(tokens)].tolist()]
+    return tokenizer.decode(whole) if tokenizer else " ".join(map(str, whole))

@@ -41,16 +41,14 @@ def lr_schedule(settings: Settings) -> optax.Schedule:
 
 
 def _optimizer(settings: Settings, lr: jax.typing.ArrayLike) -> optax.GradientTransformation:
-    clip = optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity()
-    adamw = optax.adamw(
-        lr,
-        b1=_ADAM_B1,
-        b2=_ADAM_B2,
-        eps=_ADAM_EPS,
-        weight_decay=settings.weight_decay,
-        mask=functools.partial(jax.tree.map, lambda leaf: leaf.ndim > 1),  # gains and biases do not decay
+    # AdamW is spelled out, since the names in a checkpoint follow the structure of this chain.
+    matrices = functools.partial(jax.tree.map, lambda leaf: leaf.ndim > 1)  # gains and biases do not decay
+    return optax.chain(
+        optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity(),
+        optax.scale_by_adam(_ADAM_B1, _ADAM_B2, _ADAM_EPS),
+        optax.add_decayed_weights(settings.weight_decay, matrices),
+        optax.scale_by_learning_rate(lr),
     )
-    return optax.chain(clip, adamw)
 
 
 def init_state(settings: Settings, params: Params) -> State:

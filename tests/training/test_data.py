@@ -1,49 +1,223 @@
-import dataclasses
+"""From files to batches."""
+
+import http.server
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import threading
+import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 
-from jax_ane import models
-from jax_ane.training import data
-from jax_ane.training.settings import Settings
+from jax_ane import cli, models
+from jax_ane.training import data, data_files, text
 
+BYTES = models.byte_tokenizer()
 TEXT = "Un café,\n\ns'il vous plaît.\n"
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}.{% endfor %}{% if add_generation_prompt %}<a>{% endif %}"
+)
+
+
+def with_template(template):
+    BYTES.save(".")
+    Path("chat_template.jinja").write_text(template)
+    return models.load_tokenizer("tokenizer.json")
+
+
+def read_lines(records, tokenizer=BYTES, seq_len=64):
+    Path("data.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return data_files.read("data.jsonl", tokenizer, seq_len)
+
+
+def shown(dataset, seq_len=64):
+    """Spells out each row, with an underscore for each byte that the loss ignores."""
+    return [bytes(np.where(counted, ids, ord("_")).tolist()).decode() for ids, counted in dataset.in_order(seq_len)]
+
+
+def chat(*contents):
+    return {"messages": [{"role": ("user", "assistant")[i % 2], "content": c} for i, c in enumerate(contents)]}
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")])
-def test_text_gives_the_same_bytes_however_it_was_saved(tmp_path, encoding, newline):
-    path = tmp_path / "text.txt"
-    path.write_text(TEXT, encoding=encoding, newline=newline)
-    assert data.read_corpus(path).tokens.tobytes() == TEXT.encode()
+@pytest.mark.parametrize(
+    ("name", "contents", "expected"),
+    [
+        ("a.txt", TEXT, [TEXT]),
+        ("a.jsonl", '\n{"text": "thé\u2028"}\n \n{"id": 2, "text": "\\u00e9\\r"}', ["thé\u2028\né\r\n"]),
+        ("a.JSONL", '{"prompt": "é?", "completion": " à"}\n\n\n', ["___ à\n"]),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(name, contents, expected, encoding, newline):
+    Path(name).write_text(contents, encoding=encoding, newline=newline)
+    assert shown(data_files.read(name, BYTES, 64)) == expected
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-16-le"])
-def test_other_encodings_are_refused(tmp_path, encoding):
-    path = tmp_path / "text.txt"
-    path.write_text(TEXT, encoding=encoding)
-    with pytest.raises(ValueError, match="not UTF-8"):
-        data.read_corpus(path)
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_other_encodings_are_refused(name, encoding):
+    Path(name).write_text('{"text": "café"}', encoding=encoding)
+    with pytest.raises(ValueError, match=f"{name} is not UTF-8"):
+        data_files.read(name, BYTES, 64)
 
 
-def test_text_past_the_limit_is_refused_unread(tmp_path):
-    path = tmp_path / "text.txt"
-    with path.open("wb") as file:
-        file.truncate(2**30 + 1)
-    with pytest.raises(ValueError, match="1 GiB"):
-        data.read_corpus(path)
+@pytest.mark.parametrize("style", ["byte-level", "sentencepiece"])
+def test_text_read_in_pieces_has_the_tokens_of_the_whole(book, style, monkeypatch):
+    reference = tokenizers.Tokenizer(tokenizers.models.BPE())
+    if style == "byte-level":
+        reference.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    else:
+        reference.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    whole = book.read_text(encoding="utf-8")
+    reference.train_from_iterator(
+        whole.split("\n"), tokenizers.trainers.BpeTrainer(vocab_size=600, initial_alphabet=["\n", "Ċ"])
+    )
+    reference.save("tokenizer.json")
+    monkeypatch.setattr(text, "_PIECE_CHARS", 500)
+    assert cli.main(["tokenize", "--tokenizer", "tokenizer.json", "--data", str(book), "--out", "book.bin"]) == 0
+    assert np.fromfile("book.bin", "<u2").tolist() == reference.encode(whole).ids
 
 
-def test_batches_are_windows_that_depend_only_on_seed_and_step(tmp_path):
-    np.arange(60000, 60010, dtype="<u2").tofile(tmp_path / "tokens.bin")
-    corpus = data.read_corpus(tmp_path / "tokens.bin")
-    settings = Settings.for_model(models.preset("tiny"), batch=16, accum=4, seq_len=7)
-    batch = corpus.batch(settings, 5)
+def test_ten_times_the_text_is_ten_times_the_work_in_the_same_memory(book, monkeypatch):
+    monkeypatch.setattr(text, "_PIECE_CHARS", 2**12)
+    lengths, encode, work, peaks = [], BYTES.encode, [], []
+    monkeypatch.setattr(BYTES, "encode", lambda piece: lengths.append(len(piece)) or encode(piece))
+    for copies in (2, 20):
+        Path("long.txt").write_bytes(copies * book.read_bytes())
+        lengths.clear()
+        tracemalloc.start()
+        assert len(data_files.read("long.txt", BYTES, 64)) == copies * book.stat().st_size
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        work.append(sum(lengths))
+    assert work[1] == pytest.approx(10 * work[0], rel=0.01) and peaks[1] < 1.2 * peaks[0]
 
-    assert batch.shape == (4, 16, 8) and batch.dtype == np.int32
-    assert np.all(np.diff(batch) == 1)
-    assert set(batch[..., 0].flat) == {60000, 60001, 60002}  # every window that fits, the last one too
-    assert not np.array_equal(corpus.batch(settings, 6), batch)
-    assert not np.array_equal(corpus.batch(dataclasses.replace(settings, seed=1), 5), batch)
-    np.testing.assert_array_equal(corpus.batch(settings, 5), batch)
-    joined = corpus.batch(dataclasses.replace(settings, batch=64, accum=1), 5)
-    np.testing.assert_array_equal(joined, batch.reshape(1, 64, 8))
+
+def test_only_replies_count():
+    examples = read_lines([chat("Hi", "Yo", "Eh?", "No"), {"prompt": "", "completion": "ab"}], with_template(TEMPLATE))
+    assert shown(examples) == ["_________Yo.__________No.", "ab\n"]
+    tokens, weights = data.stack(examples.in_order(64), 3, 64)
+    assert bytes(tokens[0, 1:][weights[0] > 0].tolist()) == b"Yo.No." and weights.sum(axis=1).tolist() == [6, 2, 0]
+
+
+def test_a_template_that_rewrites_earlier_replies_gives_a_row_to_each():
+    thinking = TEMPLATE.replace("{{ m.content }}", "{{ '~' if loop.last and m.role == 'assistant' }}{{ m.content }}")
+    assert shown(read_lines([chat("a", "b", "c", "d")], with_template(thinking))) == ["_" * 8 + "~b.", "_" * 18 + "~d."]
+
+
+def test_long_examples_are_cut_or_left_out_and_counted():
+    records = [{"prompt": "p" * n, "completion": "abc"} for n in (1, 3, 5)]
+    examples = read_lines(records, seq_len=4)
+    assert (shown(examples), examples.cut, examples.dropped) == (["_abc\n", "___ab"], 1, 1)
+    with pytest.raises(ValueError, match="Raise --seq-len"):
+        read_lines(records[2:], seq_len=4)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"prompt": "a", "completion": "b"', "not JSON.*column 34"),
+        ("[]", "must be a JSON object"),
+        ('{"question": "a"}', "must be a JSON object with"),
+        ('{"prompt": "a"}', 'string for "completion"'),
+        ('{"prompt": 1, "completion": "b"}', 'string for "prompt"'),
+        ('{"prompt": "\\ud800", "completion": "b"}', "surrogates"),
+        ('{"text": "a"}', "Use one kind"),
+        ('{"messages": "a"}', "must be a list"),
+        ('{"messages": [{"role": "user"}]}', 'string for "content"'),
+        (json.dumps(chat("a")), "no reply"),
+        (json.dumps(chat("a", "b")), "no chat template"),
+        pytest.param("[" * 100_000, "recursion", id="deep"),
+        pytest.param("a" * (2**24 + 1), "longer than", id="long"),
+    ],
+)
+def test_a_bad_line_is_named(line, message):
+    Path("data.jsonl").write_text(f'{{"prompt": "a", "completion": "b"}}\n\n{line}\n')
+    with pytest.raises(ValueError, match=rf"^data\.jsonl, line 3: .*{message}"):
+        data_files.read("data.jsonl", BYTES, 64)
+
+
+def test_windows_cover_every_shard_and_depend_only_on_seed_and_number():
+    Path("shards").mkdir()
+    np.arange(60000, 60010, dtype="<u2").tofile("shards/a.bin")
+    np.arange(5, dtype="<u2").tofile("shards/b.bin")
+    np.save("shards/c.npy", np.arange(150000, 150009))
+    stream = data_files.read("shards", None, 7)
+    draw = lambda seed, numbers: data.training_batch(stream, seed, numbers, 7).tokens
+    batch = draw(0, np.arange(64).reshape(4, 16))
+
+    assert batch.shape == (4, 16, 8) and batch.dtype == np.int32 and np.all(np.diff(batch) == 1)
+    assert set(batch[..., 0].flat) == {60000, 60001, 60002, 150000, 150001}  # every window that fits
+    np.testing.assert_array_equal(draw(0, np.arange(16, 32)), batch[1])
+    assert not np.array_equal(draw(1, np.arange(16)), batch[0])
+
+
+def test_each_epoch_takes_every_example_that_is_not_held_out():
+    train, held_out = read_lines({"prompt": chr(65 + i), "completion": "x"} for i in range(20)).split(1000, 64)
+    first, second = data.training_batch(train, 0, np.arange(36).reshape(2, 18), 64).tokens[..., 0] - 65
+    assert sorted(first) == sorted(second) == list(range(18)) and first.tolist() != second.tolist()
+    assert [ids[0] - 65 for ids, _ in held_out.in_order(64)] == [18, 19]
+
+
+def test_scoring_counts_each_held_out_token_once():
+    train, held_out = data.Stream((np.arange(1000),)).split(50, 8)
+    assert train.shards[0].tolist() == list(range(949))
+    for limit, end in [(None, 1000), (27, 977)]:
+        batches = list(data.scoring_batches(held_out, 3, 8, limit))
+        assert {batch.tokens.shape for batch in batches} == {(3, 9)}
+        assert [token for ids, weights in batches for token in ids[:, 1:][weights > 0]] == list(range(950, end))
+
+
+def test_a_large_vocabulary_gets_wide_ids(refusal):
+    reference = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 70000}, "a"))
+    reference.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    spec = json.loads(reference.to_str())
+    Path("tokenizer.json").write_text(json.dumps(spec))
+    Path("text.txt").write_text("b a b")
+    tokenize = ["tokenize", "--tokenizer", "tokenizer.json", "--data", "text.txt", "--out"]
+    assert "Use tokens.npy" in refusal([*tokenize, "tokens.bin"])
+    assert cli.main([*tokenize, "tokens.npy"]) == 0
+    assert (
+        np.load("tokens.npy").tolist() == data_files.read("tokens.npy", None, 1).shards[0].tolist() == [70000, 0, 70000]
+    )
+    assert "never overwritten" in refusal([*tokenize, "tokens.npy"])
+
+
+@pytest.mark.slow
+def test_tinystories_is_downloaded_once(tmp_path):
+    archive, requests = io.BytesIO(), []
+    with tarfile.open(fileobj=archive, mode="w:gz") as members:
+        for i, name in enumerate(["tok32000/data00.bin", "../data01.bin", "notes.txt"]):
+            member = tarfile.TarInfo(name)
+            member.size = 4
+            members.addfile(member, io.BytesIO(np.array([1, 31000 + i], "<u2").tobytes()))
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            is_archive = self.path == "/datasets/enio/TinyStories/resolve/main/tok32000/TinyStories_tok32000.tar.gz"
+            self.send_response(200 if is_archive else 404)
+            for name, value in {"X-Repo-Commit": "0" * 40, "ETag": '"1"', "Content-Length": archive.tell()}.items():
+                self.send_header(name, value)
+            self.end_headers()
+
+        def do_GET(self):
+            requests.append(self.path)
+            self.do_HEAD()
+            self.wfile.write(archive.getvalue())
+
+    script = "from jax_ane.training.data_files import read\nfor _ in 'ab': print(*read('tinystories', None, 1).shards)"
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever).start()
+        own = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "no_proxy": "*"}
+        others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        done = subprocess.run([sys.executable, "-c", script], env=others | own, capture_output=True, text=True)
+        server.shutdown()
+    assert done.stdout == "[    1 31000] [    1 31001]\n" * 2, done.stderr
+    assert sum(path.endswith(".tar.gz") for path in requests) == 1
+    assert {path.parent.name for path in tmp_path.rglob("data0?.bin")} == {"tok32000"}

@@ -26,3 +26,9 @@ def test_the_advice_makes_the_run_fit(chosen):
     words = str(refusal.value).split("Reduce it: ")[1].split(" needs")[0].split()
     advised = {flag[2:].replace("-", "_"): int(value) for flag, value in zip(words[::2], words[1::2])}
     check("stories110m", 8, **chosen | advised)
+
+
+def test_lora_fits_qwen3_into_8_gb_and_is_advised_there():
+    check("qwen3-0.6b", 8, lora=8)
+    with pytest.raises(MemoryError, match="use --lora"):
+        check("qwen3-0.6b", 8)

@@ -1,85 +1,114 @@
-"""`jax-ane train` as a user runs it."""
+"""`jax-ane train` and `jax-ane eval` as a user runs them."""
 
 import json
+import shutil
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import jax_ane as ane
 from jax_ane import cli, models
 from jax_ane.cli import terminal
-
-SMALL = ["--batch", "4", "--seq-len", "16"]
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+from jax_ane.models.params import named_leaves
+from jax_ane.training import run_folder
 
 
-def metrics(folder, name):
-    return [json.loads(line)[name] for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-
-
-def test_a_plain_run_learns_saves_and_can_be_trained_further(capsys):
-    assert cli.main(["train", "--plain", "--steps", "30", "--accum", "2", *SMALL]) == 0
+def test_a_run_on_the_device_learns_as_plain_jax_does(train, book, metrics, capsys):
+    flags = "--steps 12 --accum 2 --eval-tokens 100 --eval-every 6"
+    assert cli.main(train(f"{flags} --sample-tokens 8")) == 0
     out, err = capsys.readouterr()
-    assert "plain JAX" in err and "random weights" in err and "step 30/30, loss" in err and "tokens/s" in err
-    assert "Sample:" in out and "\x1b" not in out + err and "\r" not in out + err
-    assert metrics("runs/001", "step") == list(range(1, 31))
-    first_losses = metrics("runs/001", "loss")
-    assert first_losses[-1] < first_losses[0] - 1.5
-    assert models.load("runs/001")[0] == models.preset("tiny")
+    assert "trained weights" in err and "step 12/12, loss" in err and "tokens/s" in err
+    assert "Held-out loss" in out and "Sample:" in out and "\x1b" not in out + err and "\r" not in out + err
+    assert json.loads(Path("runs/001/run.json").read_text())["device"] == ane.device().description
+    assert len(metrics("runs/001", "sample")) == 2
+    assert np.all(np.diff(metrics("runs/001", "dispatches")) > 0) and min(metrics("runs/001", "engine_seconds")) > 0
+    assert np.all(np.diff(metrics("runs/001", "compiles")) == 0)
 
-    np.frombuffer(b"the name of the class " * 9, np.uint8).astype("<u2").tofile("tokens.bin")
-    assert cli.main(["train", "--plain", "--model", "runs/001", "--data", "tokens.bin", "--steps", "1", *SMALL]) == 0
-    out, err = capsys.readouterr()
-    assert "trained weights" in err and "(token ids):\n116 104 101 " in out
-    assert metrics("runs/002", "loss")[0] < first_losses[0] - 1.5
+    assert cli.main(train(f"{flags} --plain")) == 0
+    for name in ("loss", "initial_eval_loss", "eval_loss"):
+        np.testing.assert_allclose(metrics("runs/001", name), metrics("runs/002", name), rtol=1e-2)
+    assert metrics("runs/001", "eval_loss")[-1] < metrics("runs/001", "initial_eval_loss")[0] - 1
 
-    assert cli.main(["train", "--plain", "--out", "runs/001"]) == 1
-    assert "already holds a run" in capsys.readouterr().err
-    assert metrics("runs/001", "loss") == first_losses
+    Path("end.txt").write_bytes(book.read_bytes()[-101:])
+    capsys.readouterr()
+    assert cli.main(["eval", "--model", "runs/001", "--data", "end.txt", "--batch", "4", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["tokens"] == 100 and report["loss"] == pytest.approx(metrics("runs/001", "eval_loss")[-1], rel=1e-6)
 
 
-def test_divergence_stops_the_run_with_advice(capsys):
-    assert cli.main(["train", "--plain", "--lr", "1e30", "--steps", "9", "--out", "run", *SMALL]) == 1
-    assert "lower --lr" in capsys.readouterr().err
-    assert np.all(np.isfinite(metrics("run", "loss")))
-    assert not Path("run/weights.safetensors").exists()
+def test_lora_trains_only_adapters_and_the_run_loads_merged(train, small_model, metrics, capsys):
+    pairs = [{"prompt": f"{i}+1=", "completion": str(i + 1)} for i in range(44)]
+    for name, part in [("sums.jsonl", pairs), ("last.jsonl", pairs[40:])]:
+        Path(name).write_text("\n".join(map(json.dumps, part)))
+    assert cli.main(train("--data sums.jsonl --lora 2 --steps 8 --eval-tokens 64 --out run")) == 0
+    assert metrics("run", "eval_loss")[0] < metrics("run", "initial_eval_loss")[0] - 0.1
+    assert Path("run/checkpoint.safetensors").stat().st_size < Path("run/frozen.safetensors").stat().st_size / 2
+
+    base, tuned = (named_leaves(models.load(source)[1]) for source in (small_model, "run"))
+    for name, weights in base.items():
+        change = np.atleast_2d(tuned[name] - weights)
+        assert np.linalg.matrix_rank(change, tol=1e-5) == (2 if ".w" in name else 0)
+    capsys.readouterr()
+    assert cli.main(["eval", "--model", "run", "--data", "last.jsonl", "--plain", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["tokens"] == 12 and report["loss"] == pytest.approx(metrics("run", "eval_loss")[0], rel=1e-3)
+
+
+def test_a_compact_run_trains_the_rows_that_occur_and_keeps_the_others(train, small_model, metrics, capsys):
+    used = [7, 100, 255]
+    np.tile(used, 50).astype("<u2").tofile("tokens.bin")
+    assert cli.main(train("--data tokens.bin --compact-vocab --plain --steps 9 --out run")) == 0
+    assert "3 of 256 tokens" in capsys.readouterr().err
+    assert metrics("run", "loss")[-1] < metrics("run", "loss")[0] < 2
+    (config, base), (tuned_config, tuned) = models.load(small_model), models.load("run")
+    assert tuned_config == config
+    assert np.flatnonzero(np.any(tuned["embedding"] != base["embedding"], axis=1)).tolist() == used
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--data missing.txt", "missing.txt does not exist"),
-        ("--data .", "not a regular file"),
+        ("--data /dev/null", "not a regular file"),
+        ("--data bare", "has no token shards"),
         ("--data empty.txt", "empty.txt is empty"),
         ("--data odd.bin", "odd size, 1001 bytes"),
+        ("--data cut.npy", "cut.npy"),
         ("--data short.txt", "needs 65 tokens and it has 64"),
         ("--data wide.bin", "token 256 at position 100, outside the model's vocabulary of 256"),
-        ("--model tinny", "neither a preset"),
-        ("--model .", "not the folder of a finished run"),
+        ("--data tinystories", "Llama 2's 32,000 tokens"),
+        ("--eval-data wide.bin", "outside the model's vocabulary"),
+        ("--model tinny", "no file or folder 'tinny'"),
+        ("--model .", "holds no model"),
+        ("--model bare", "bare has no tokenizer"),
+        ("--model bare --tokenizer few.json", "do not belong together"),
         ("--out short.txt", "is a file"),
+        ("--resume", "needs the run's folder"),
         ("--steps 0", "--steps must be"),
         ("--seq-len -1", "--seq-len must be"),
-        ("--seed -1", "--seed must be"),
         ("--lr nan", "--lr must be"),
+        ("--lora 999", "LoRA rank"),
         ("--model stories110m --batch 100000", "GB of memory"),
+        ("--num-processes 2", "go together"),
+        ("--coordinator 127.0.0.1 --num-processes 2 --process-id 0", "HOST:PORT"),
+        ("--coordinator 127.0.0.1 --num-processes 2 --process-id 2", "less than --num-processes"),
     ],
 )
-def test_a_mistake_gets_one_message_before_any_work(capsys, flags, message):
+def test_a_mistake_gets_one_message_before_any_work(refusal, small_model, flags, message):
     files = {"empty.txt": b"", "odd.bin": bytes(1001), "short.txt": b"a" * 64, "wide.bin": bytes(201) + b"\1"}
+    files["few.json"] = json.dumps(models.tokenizer.bpe_spec({"a": 0}, [])).encode()
+    np.save("cut.npy", np.arange(99))
+    files["cut.npy"] = Path("cut.npy").read_bytes()[:-8]
     for name, content in files.items():
         Path(name).write_bytes(content)
-    assert cli.main(["train", "--plain", *flags.split()]) == 1
-    out, err = capsys.readouterr()
-    assert message in err and err.count("\n") == 1 and not out
-    assert {path.name for path in Path().iterdir()} == set(files)
+    shutil.copytree(small_model, "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    assert message in refusal(["train", "--plain", *flags.split()])
+    assert {path.name for path in Path().iterdir()} == {*files, "bare"}
 
 
 def test_control_characters_are_spelled_out(capsys):
@@ -88,30 +117,40 @@ def test_control_characters_are_spelled_out(capsys):
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in cli._COMMANDS)], ids=str)
-def test_help_has_an_example_and_does_not_import_jax(command):
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "jax_ane.cli", *command, "--help"], capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "example:\n  jax-ane " in done.stdout
+def test_help_has_an_example(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([*command, "--help"])
+    assert "example:\n  jax-ane " in capsys.readouterr().out
+
+
+def test_help_does_not_import_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "jax_ane.cli", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "argparse" in imported and "jax" not in imported
 
 
-def test_a_run_on_the_device_tracks_plain_jax(capsys):
-    flags = ["train", "--steps", "6", "--accum", "2", "--sample-tokens", "0", *SMALL]
-    assert cli.main([*flags, "--out", "device"]) == 0
-    assert ane.device().description in capsys.readouterr().err
-    assert cli.main([*flags, "--out", "plain", "--plain"]) == 0
-    np.testing.assert_allclose(metrics("device", "loss"), metrics("plain", "loss"), rtol=1e-2)
-    assert np.all(np.diff(metrics("device", "dispatches")) > 0)
-    assert np.all(np.diff(metrics("device", "compiles")) == 0)
+@pytest.mark.slow
+def test_memory_surfaces_and_open_files_are_flat_over_500_updates(train, metrics, monkeypatch):
+    open_files, append = [], run_folder.Writer.append
+    monkeypatch.setattr(
+        run_folder.Writer, "append", lambda *args: (open_files.append(psutil.Process().num_fds()), append(*args))
+    )
+    assert (
+        cli.main(train("--steps 500 --out run --eval-tokens 128 --sample-tokens 4 --eval-every 20 --save-every 20"))
+        == 0
+    )
+    surfaces, memory = metrics("run", "live_surfaces"), metrics("run", "memory_bytes")
+    assert max(open_files[100:]) <= max(open_files[:100]) and max(surfaces[100:]) <= max(surfaces[:100])
+    assert max(memory[400:]) - max(memory[100:200]) < 10e6  # A leaked copy of the weights per update would be 20e6.
 
 
 @pytest.mark.slow
-def test_tiny_learns_shakespeare_on_the_device_as_well_as_in_plain_jax(shared_data):
+def test_tiny_learns_shakespeare_on_the_device_as_well_as_in_plain_jax(shared_data, program, metrics):
     flags = ["train", "--model", "tiny", "--data", str(shared_data("tinyshakespeare.txt")), "--steps", "300"]
-    for more in (["--out", "device"], ["--out", "plain", "--plain"]):
-        subprocess.run([sys.executable, "-m", "jax_ane.cli", *flags, *more], check=True)
+    done = subprocess.run([*program, *flags, "--out", "device"], check=True, capture_output=True, text=True)
+    assert done.stderr.count(ane.device().description) == 1 and "random weights" in done.stderr
+    assert cli.main([*flags, "--out", "plain", "--plain", "--sample-tokens", "0"]) == 0
     device, plain = (statistics.fmean(metrics(folder, "loss")[-20:]) for folder in ("device", "plain"))
     assert device < 2.3
     assert device == pytest.approx(plain, rel=0.03)

@@ -1,6 +1,9 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from jax_ane import models
@@ -12,18 +15,30 @@ def settings_with(**chosen):
     return Settings.for_model(models.preset("tiny"), **chosen)
 
 
-def test_accumulation_weighs_micro_batches_by_their_counts():
-    def objective(params, rows):
-        counted = rows[:, 0] > 0
-        return jnp.sum(counted * (rows @ params["w"]) ** 2), jnp.sum(counted, dtype=jnp.float32)
+@pytest.mark.parametrize(("offload", "tolerance"), [(False, 1e-5), (True, 1e-2)], ids=["plain", "device"])
+def test_micro_batches_of_0_3_and_29_counted_tokens_give_the_joined_gradient(small_model, offload, tolerance):
+    config, params = models.load(small_model)
+    tokens = np.random.default_rng(0).integers(256, size=(3, 2, 17))
+    weights = (np.arange(32) < np.array([[0], [3], [29]])).astype(np.float32).reshape(3, 2, 16)
 
-    rows = np.random.default_rng(0).uniform(1, 2, (3, 4, 2)).astype(np.float32)
-    rows[0, :, 0] = rows[1, :3, 0] = 0  # counts of 0, 1 and 4
-    params = {"w": jnp.array([0.5, -2.0])}
-    expected, expected_grads = jax.value_and_grad(lambda p: jnp.mean((rows[rows[..., 0] > 0] @ p["w"]) ** 2))(params)
-    for micro_batches in (rows, rows.reshape(1, 12, 2)):
-        loss, grads = update.mean_loss_and_grads(objective, params, micro_batches)
-        np.testing.assert_allclose([loss, *grads["w"]], [expected, *expected_grads["w"]], rtol=1e-5)
+    def joined(params):
+        logits = models.forward(config, params, tokens.reshape(6, 17)[:, :-1], offload=False).reshape(3, 2, 16, -1)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[..., 1:])[weights > 0].mean()
+
+    objective = lambda params, batch: models.loss_sum(config, params, *batch, offload=offload)
+    actual = jax.jit(functools.partial(update.mean_loss_and_grads, objective))(params, (tokens, weights))
+    for leaf, expected in zip(*map(jax.tree.leaves, (actual, jax.jit(jax.value_and_grad(joined))(params)))):
+        assert np.linalg.norm(leaf - expected) < tolerance * np.linalg.norm(expected)
+
+
+def test_a_non_finite_update_changes_only_the_counts():
+    settings = settings_with()
+    step = update.make_update(lambda p, x: (jnp.sum(jnp.sqrt(p["w"] * x)), jnp.ones(())), settings)
+    state, _ = step(update.init_state(settings, {"w": jnp.ones((2, 2))}), np.float32([1]))
+    before = jax.tree.map(np.array, state)
+    for x in (-1, 0):  # a loss that is NaN, and a finite loss whose gradient is
+        state, _ = step(state, np.float32([x]))
+    jax.tree.map(np.testing.assert_array_equal, state, before._replace(step=3, skipped=2))
 
 
 def test_updates_are_clipped_adamw_that_decays_only_matrices():

@@ -1,0 +1,60 @@
+"""Measure a model's loss on a data file."""
+
+import argparse
+import functools
+import json
+import math
+
+from jax_ane.cli import data_options, model_options
+from jax_ane.cli.terminal import result
+
+EXAMPLE = "jax-ane eval --model runs/book --data sequel.txt --max-tokens 4096"
+
+_LARGEST_EXPONENT = 700  # math.exp overflows soon after
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model_options.add_arguments(parser)
+    add = parser.add_argument
+    add("--data", required=True, metavar="FILE", help=data_options.DATA_HELP)
+    add("--max-tokens", type=int, metavar="N", help="stop once this many tokens are scored (default: all)")
+    add("--seq-len", type=int, metavar="N", help="tokens per sequence (default: the model's context, up to 256)")
+    add("--batch", type=int, metavar="N", help="sequences per call (default: 16 below 5 million weights, else 1)")
+    add("--plain", action="store_true", help="run the same model in plain float32 JAX, without the device")
+    add("--json", action="store_true", help='print one JSON object, with "loss", "perplexity", "tokens" and "device"')
+
+
+def run(args: argparse.Namespace) -> None:
+    import jax
+
+    from jax_ane import models
+    from jax_ane.training import data, data_files, evaluate, memory
+    from jax_ane.training.settings import Settings
+
+    if args.max_tokens is not None and args.max_tokens < 1:
+        raise ValueError(f"--max-tokens must be at least 1; got {args.max_tokens}.")
+    source, config = data_files.locate(args.data), models.load_config(args.model)
+    chosen = {name: value for name in ("batch", "seq_len", "plain") if (value := getattr(args, name)) is not None}
+    settings = Settings.for_model(config, **chosen)
+    memory.check_fits(config, settings, memory.machine_bytes(), memory.scoring_bytes)
+    tokenizer = data_options.trained_tokenizer(args, config)
+    dataset = data_options.read(source, args.model, config, tokenizer, settings.seq_len, args.max_tokens)
+    data.survey(dataset, source, config.vocab_size)
+    data.require_length(dataset, source, 1)
+
+    # Our custom calls exist on XLA's CPU backend only, and a plug-in such as jax-mps may have made itself the default.
+    with jax.default_device(jax.devices("cpu")[0]):
+        params = models.load(args.model)[1]
+        device = data_options.announce_device(args.plain)
+        loss_sum = jax.jit(functools.partial(models.loss_sum, config, offload=not args.plain))
+        batches = data.scoring_batches(dataset, settings.batch, settings.seq_len, args.max_tokens)
+        with evaluate.resident(params, args.plain):
+            loss, tokens = evaluate.mean_loss(lambda batch: loss_sum(params, *batch), batches)
+
+    if not math.isfinite(loss):
+        raise FloatingPointError(f"The loss is {loss}, so the weights of {args.model} are damaged or have diverged.")
+    perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
+    if args.json:
+        result(json.dumps({"loss": loss, "perplexity": perplexity, "tokens": tokens, "device": device}))
+    else:
+        result(f"Loss {loss:.4f}, perplexity {perplexity:.4g}, over {tokens:,} tokens")

@@ -1,0 +1,37 @@
+"""Turn text into a token file, which later runs read at once."""
+
+import argparse
+from pathlib import Path
+
+from jax_ane.cli.terminal import result
+
+EXAMPLE = "jax-ane tokenize --tokenizer HuggingFaceTB/SmolLM2-135M --data book.txt --out book.bin"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--tokenizer",
+        "--model",
+        required=True,
+        metavar="FILE|SOURCE",
+        help="a tokenizer.json, a llama2.c tokenizer.bin, or a model that has one",
+    )
+    add("--data", required=True, metavar="FILE", help='UTF-8 text, or .jsonl with "text"')
+    add(
+        "--out",
+        required=True,
+        type=Path,
+        metavar="FILE",
+        help="a new .bin file, of llama2.c's 16-bit ids, or .npy file, which also suits larger vocabularies",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from jax_ane import models
+    from jax_ane.training import data_files
+
+    source = data_files.locate(args.data)
+    if (tokenizer := models.load_tokenizer(args.tokenizer)) is None:
+        raise FileNotFoundError(f"{args.tokenizer} has neither a tokenizer.json nor a tokenizer.bin.")
+    result(f"Wrote {data_files.write_tokens(source, tokenizer, args.out):,} tokens to {args.out}")
