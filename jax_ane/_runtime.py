@@ -1,6 +1,7 @@
 """Connects the native runtime to XLA and to the environment, and reports on it."""
 
 import atexit
+import contextlib
 import dataclasses
 import importlib.util
 import os
@@ -15,6 +16,8 @@ import jaxlib
 
 from jax_ane import _native
 from jax_ane._tables import Report, Table
+
+_MAX_BACKOFF_SECONDS = 3600
 
 _lock = threading.Lock()
 _registered = False
@@ -55,6 +58,7 @@ class Stats(Report):
     Attributes:
       compiles: Programs compiled and loaded on the device.
       dispatches: Evaluations on the device, retries included.
+      probes: Trial runs by which new programs proved themselves. They are not among the dispatches.
       retries: Passes repeated at another scale because values had left float16's range.
       recomputes: Backward calls that ran their forward pass again because its taps were gone.
       weight_bytes_staged: Bytes of weights written to surfaces, padding included.
@@ -63,13 +67,14 @@ class Stats(Report):
       device_seconds: Time in evaluations on the device.
       staging_seconds: Time spent measuring, converting and copying to and from surfaces.
       weight_grad_seconds: Time in dW products, which may overlap the other two.
-      fallbacks: Calls that ran on the CPU in float32 because the device could not run them.
+      fallbacks: Calls that ran on the CPU because the device could not run them.
       nonfinite_calls: Calls that ran on the CPU in float32 because they received NaN or infinity.
       live_surfaces: Surfaces that exist now, the pool's idle ones included.
     """
 
     compiles: int
     dispatches: int
+    probes: int
     retries: int
     recomputes: int
     weight_bytes_staged: int
@@ -114,6 +119,33 @@ def _openblas_path() -> str:
     return str(libraries[0])
 
 
+def _cache_dir() -> str:
+    if folder := os.environ.get("JAX_ANE_CACHE_DIR"):
+        return os.path.abspath(os.path.expanduser(folder))
+    usual = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return os.path.abspath(os.path.join(os.path.expanduser(usual), "jax_ane"))
+
+
+def _backoff_seconds() -> float:
+    value = os.environ.get("JAX_ANE_BACKOFF_SECONDS") or "15"
+    with contextlib.suppress(ValueError):
+        if 0 <= float(value) <= _MAX_BACKOFF_SECONDS:
+            return float(value)
+    raise ValueError(f"JAX_ANE_BACKOFF_SECONDS must be a number from 0 to {_MAX_BACKOFF_SECONDS}; got {value!r}.")
+
+
+def _compile_helper() -> list[str]:
+    if not sys.executable:  # An application that embeds Python may have no interpreter to start.
+        return []
+    script = str(Path(__file__).with_name("_compile_helper.py"))
+    return [sys.executable, "-I", "-S", script, _native.__file__, _system_root()]
+
+
+def needs_restart(error: BaseException) -> bool:
+    """Whether the system allows this process no more compiles, so that only a new one can go on."""
+    return _native.RESTART_ADVICE in str(error)
+
+
 def register() -> None:
     """Reads the environment and registers the custom calls, once. Opens no device and starts no thread."""
     global _registered
@@ -126,6 +158,9 @@ def register() -> None:
             chip=_setting("JAX_ANE_CHIP", _native.chip_names(), "portable"),
             system_root=os.fsencode(_system_root()),
             openblas_path=os.fsencode(_openblas_path()),
+            cache_dir=os.fsencode(_cache_dir()),
+            backoff_seconds=_backoff_seconds(),
+            compile_helper=[os.fsencode(word) for word in _compile_helper()],
         )
         for name, handler in _native.handlers().items():
             jax.ffi.register_ffi_target(name, handler, platform="cpu")

@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -7,6 +8,10 @@ import pytest
 # Property tests draw the same cases on every run, and compiling makes their timing meaningless.
 hypothesis.settings.register_profile("jax_ane", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("jax_ane")
+
+# Verdicts and failed programs stay out of the user's own cache. Test modules read this as they are imported.
+_CACHE = tempfile.TemporaryDirectory(prefix="jax_ane-tests-")
+os.environ["JAX_ANE_CACHE_DIR"] = _CACHE.name
 
 _SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

@@ -29,7 +29,7 @@ dx = jax.block_until_ready(jax.jit(jax.grad(loss, 1))(params, x))
 assert standin.counts()["sgemm_calls"] == 0, "frozen weights need no dW"
 value, grads = jax.jit(jax.value_and_grad(loss))(params, x)
 np.savez(os.environ["JAX_ANE_DEVICE"], value=value, dx=dx, **grads)
-print(ane.stats().dispatches, ane.stats().fallbacks)
+print(ane.stats().dispatches + ane.stats().probes, ane.stats().fallbacks)
 """
 
 

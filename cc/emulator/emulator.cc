@@ -124,9 +124,10 @@ class Emulator : public Device {
         : device_(device), name_(source.name), schedule_(Compile(source, &device.chip_)) {
       if (++device_.loaded_ > device_.chip_.max_loaded_programs) {
         --device_.loaded_;
-        throw DeviceError(Step::kLoad, "cannot load " + name_ + ": " +
-                                           std::to_string(device_.chip_.max_loaded_programs) +
-                                           " programs are loaded already (C11); unload one first");
+        throw DeviceError(Step::kLoad,
+                          "cannot load " + name_ + ": " + std::to_string(device_.chip_.max_loaded_programs) +
+                              " programs are loaded already (C11); unload one first",
+                          DeviceError::Kind::kTooManyPrograms);
       }
     }
 

@@ -7,8 +7,10 @@
 
 #include "base/half.h"
 #include "device/chips.h"
+#include "device/rules.h"
 #include "mil/blob.h"
 #include "mil/builder.h"
+#include "mil/check.h"
 #include "mil/parser.h"
 #include "mil/printer.h"
 #include "mil/types.h"
@@ -187,6 +189,21 @@ void BindChips(nb::module_& module) {
       .def_ro("sum_limit", &Chip::sum_limit)
       .def_ro("flushes_subnormals", &Chip::flushes_subnormals);
 
+  nb::class_<Rule>(module, "Rule")
+      .def_ro("id", &Rule::id)
+      .def_ro("statement", &Rule::statement)
+      .def_ro("symptom", &Rule::symptom)
+      .def_ro("upheld_by", &Rule::upheld_by)
+      .def_ro("evidence", &Rule::evidence)
+      .def(
+          "limit_on",
+          [](const Rule& rule, std::string_view chip) { return rule.LimitOn(ChipNamed(chip).name); },
+          "chip"_a);
+
+  module.def("rules", [] { return std::vector<Rule>(Rules().begin(), Rules().end()); });
+  module.def(
+      "check", [](std::string_view text, std::string_view chip) { Check(mil::Parse(text), ChipNamed(chip)); },
+      "text"_a, "chip"_a = "portable");
   module.def("chip", &ChipNamed, "name"_a);
   module.def("chip_of_brand", &ChipOfBrand, "brand"_a);
 }

@@ -7,7 +7,10 @@
 #include <tuple>
 #include <vector>
 
+#include "apple/apple.h"
 #include "device/chips.h"
+#include "proof/helper.h"
+#include "proof/loader.h"
 #include "python/bindings.h"
 #include "python/dispatcher.h"
 #include "python/handlers.h"
@@ -20,11 +23,19 @@ using namespace nb::literals;
 
 // Paths arrive as bytes, since they need not be UTF-8.
 void Configure(Options::Choice device, const std::string& chip, nb::bytes system_root,
-               nb::bytes openblas_path) {
-  Dispatcher::Get().Configure({device, chip, system_root.c_str(), openblas_path.c_str()});
+               nb::bytes openblas_path, nb::bytes cache_dir, double backoff_seconds,
+               const std::vector<nb::bytes>& compile_helper) {
+  proof::Settings proof{cache_dir.c_str(), backoff_seconds, {}};
+  for (const nb::bytes& word : compile_helper) proof.compile_helper.push_back(word.c_str());
+  Dispatcher::Get().Configure({device, chip, system_root.c_str(), openblas_path.c_str(), std::move(proof)});
   if (Py_AtExit([] { Dispatcher::Get().Close(); }) != 0) {
     throw std::runtime_error("jax_ane: Python has no room for another exit function");
   }
+}
+
+int CompileForParent(nb::bytes system_root, const std::string& route, nb::bytes mil, nb::bytes weights) {
+  return proof::ServeParent([&] { return OpenAppleDevice(system_root.c_str()); }, route,
+                            {"the program", {mil.c_str(), mil.size()}, {weights.c_str(), weights.size()}});
 }
 
 std::tuple<std::string, std::string, std::string> OpenDevice() {
@@ -82,6 +93,7 @@ nb::dict Totals() {
   nb::dict totals;
   totals["compiles"] = stats.compiles.load();
   totals["dispatches"] = stats.dispatches.load();
+  totals["probes"] = stats.probes.load();
   totals["retries"] = stats.retries.load();
   totals["recomputes"] = stats.recomputes.load();
   totals["weight_bytes_staged"] = stats.weight_bytes_staged.load();
@@ -113,7 +125,10 @@ void BindRuntime(nb::module_ module) {
     for (const auto& [name, handler] : Handlers()) capsules[name.c_str()] = nb::capsule(handler);
     return capsules;
   });
-  module.def("configure", Configure, "device"_a, "chip"_a, "system_root"_a, "openblas_path"_a);
+  module.def("configure", Configure, "device"_a, "chip"_a, "system_root"_a, "openblas_path"_a, "cache_dir"_a,
+             "backoff_seconds"_a, "compile_helper"_a);
+  module.def("compile_for_parent", CompileForParent, "system_root"_a, "route"_a, "mil"_a, "weights"_a);
+  module.attr("RESTART_ADVICE") = std::string(proof::kRestartAdvice);
   module.def("open_device", OpenDevice, nb::call_guard<nb::gil_scoped_release>());
   module.def("drain", [] { Dispatcher::Get().Drain(); }, nb::call_guard<nb::gil_scoped_release>());
   module.def("pin_weights", PinWeights, "addresses"_a);

@@ -143,8 +143,8 @@ void BackwardCall(Runtime& runtime, const Kernel& kernel, Arrays operands, Array
   CheckCount("results", results, count + 1);
   std::vector<Ticket> tickets;
   const PhaseCall forward = BindForward(*plan, kernel, operands, tickets);
-  const PhaseCall backward{phase, kernel.name, kernel.backward_mil, operands.subspan(tape_index + 1),
-                           {},    {},          results.first(count)};
+  const PhaseCall backward{phase, kernel.name, kernel.backward_mil,  operands.subspan(tape_index + 1),
+                           {},    {},          results.first(count), &forward};
   CheckArrays(*plan, phase.operands, backward.operands);
   CheckResults(*plan, phase, backward.results, /*allow_half=*/true);
   const Array& factors = results.back();

@@ -9,6 +9,7 @@
 
 #include "base/buffer.h"
 #include "base/half.h"
+#include "runtime/rehearsal.h"
 
 namespace ane {
 namespace {
@@ -197,7 +198,8 @@ void Evaluation::EvaluateOnDevice(const PhaseCall& call) {
   std::vector<Surface*> inputs, outputs;
   for (int slot : call.phase.inputs) inputs.push_back(slots_[slot].get());
   for (int slot : call.phase.outputs) outputs.push_back(slots_[slot].get());
-  const std::shared_ptr<Executable> program = runtime_.ProgramFor(call.name, call.mil);
+  const std::shared_ptr<Executable> program = runtime_.ProgramFor(
+      call.name, call.mil, [&](int seed) { return Rehearse(runtime_, plan_, call, seed); });
   Stopwatch stopwatch(runtime_.stats().device_ns);
   ++runtime_.stats().dispatches;
   if (const NullDevice& null_device = runtime_.null_device(); null_device.enabled()) {

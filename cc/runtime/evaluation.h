@@ -21,8 +21,9 @@ struct PhaseCall {
   const std::string& name;
   const std::string& mil;
   std::span<const Array> operands, weights;
-  std::span<const Ticket> tickets;  // One for each weight.
-  std::span<const Array> results;   // Empty if nobody wants them.
+  std::span<const Ticket> tickets;     // One for each weight.
+  std::span<const Array> results;      // Empty if nobody wants them.
+  const PhaseCall* forward = nullptr;  // Of a backward phase.
 };
 
 enum class Outcome {

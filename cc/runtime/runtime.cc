@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <functional>
 #include <utility>
 
 #include "apple/apple.h"
+#include "proof/ladder.h"
 
 namespace ane {
 namespace {
@@ -43,6 +45,10 @@ Runtime::Runtime(Options options, Stats& stats)
               .older_bytes = kMaxOlderTapeBytes,
               .older_count = kMaxOlderTapes}) {}
 
+std::shared_ptr<Blas> Runtime::EmulatorBlas() const {
+  return std::make_shared<Blas>(kOnMac ? AcceleratePath("") : options_.openblas_path);
+}
+
 const Runtime::Backend& Runtime::Open() {
   using Choice = Options::Choice;
   std::lock_guard lock(open_mutex_);
@@ -66,11 +72,21 @@ const Runtime::Backend& Runtime::Open() {
     backend.blas = std::make_shared<Blas>(AcceleratePath(options_.system_root));
     backend.description = "the Neural Engine (chip " + backend.device->chip() + ")";
   } else {
-    backend.blas = std::make_shared<Blas>(kOnMac ? AcceleratePath("") : options_.openblas_path);
+    backend.blas = EmulatorBlas();
     backend.device = OpenEmulator(options_.chip, backend.blas);
     backend.description = "the Neural Engine emulator on the CPU (chip " + backend.device->chip() + ")";
     if (!why_not.empty()) backend.description += ", because " + OneLine(why_not);
   }
+  auto ladder = std::make_unique<proof::Ladder>(
+      std::move(backend.device), options_.proof,
+      proof::Ladder::Host{
+          .may_fall_back = options_.device != Choice::kAne,
+          .reporter = {stats_.compiles, stats_.probes, stats_.fallbacks,
+                       std::bind_front(&Runtime::AnnounceOnce, this)},
+          .temporaries = [this](size_t size_bytes) { return pool().Take(size_bytes); },
+          .open_emulator = [this](const std::string& chip) { return OpenEmulator(chip, EmulatorBlas()); }});
+  backend.ladder = ladder.get();
+  backend.device = std::move(ladder);
   backend.pool = std::make_unique<SurfacePool>(*backend.device, MemoryBytes() / 3, stats_.live_surfaces);
   backend.null_device =
       std::make_unique<NullDevice>(*backend.device, MemoryBytes() / 3, stats_.live_surfaces);
@@ -82,15 +98,9 @@ std::shared_ptr<const Plan> Runtime::PlanFor(const std::string& key, const std::
   return plans_.Get(key, [&] { return std::make_shared<const Plan>(ParsePlan(text)); });
 }
 
-std::shared_ptr<Executable> Runtime::ProgramFor(const std::string& name, const std::string& mil) {
-  return programs_.Get(mil, [&] { return Load({name, mil, ""}); });
-}
-
-// The only place where a program reaches the device.
-std::shared_ptr<Executable> Runtime::Load(const ProgramSource& source) {
-  std::shared_ptr<Executable> program = device().Load(source);
-  ++stats_.compiles;
-  return program;
+std::shared_ptr<Executable> Runtime::ProgramFor(const std::string& name, const std::string& mil,
+                                                proof::ProbeMaker probes) {
+  return programs_.Get(mil, [&] { return Open().ladder->Load({name, mil, ""}, std::move(probes)); });
 }
 
 std::shared_ptr<const WideProgram> Runtime::WideProgramFor(const std::string& name, const std::string& mil) {
@@ -99,6 +109,7 @@ std::shared_ptr<const WideProgram> Runtime::WideProgramFor(const std::string& na
 }
 
 void Runtime::AnnounceOnce(const std::string& topic, const std::string& message) {
+  if (options_.is_quiet) return;
   std::lock_guard lock(announce_mutex_);
   if (announced_.insert(topic).second) std::fprintf(stderr, "jax_ane: %s\n", OneLine(message).c_str());
 }

@@ -11,6 +11,8 @@
 #include "base/blas.h"
 #include "device/device.h"
 #include "emulator/emulator.h"
+#include "proof/probe.h"
+#include "proof/settings.h"
 #include "runtime/lru_cache.h"
 #include "runtime/null_device.h"
 #include "runtime/plan.h"
@@ -23,12 +25,18 @@
 
 namespace ane {
 
+namespace proof {
+class Ladder;
+}
+
 struct Options {
   enum class Choice { kAuto, kAne, kEmulator };
   Choice device = Choice::kAuto;
   std::string chip = "portable";  // What the emulator imitates.
   std::string system_root;        // The prefix of Apple's libraries, which is empty on a Mac.
   std::string openblas_path;      // Used where there is no Accelerate.
+  proof::Settings proof;
+  bool is_quiet = false;  // Whether to announce nothing.
 };
 
 // What a forward call leaves for its backward call.
@@ -52,6 +60,7 @@ class Runtime {
   TicketStore<Tape>& tapes() { return tapes_; }
 
   // These open the device on first use. If that fails they throw, and the next call tries again.
+  // Whatever is loaded on this device passes the checker and proves itself first (proof/ladder.h).
   Device& device() { return *Open().device; }
   SurfacePool& pool() { return *Open().pool; }
   NullDevice& null_device() { return *Open().null_device; }
@@ -60,7 +69,8 @@ class Runtime {
 
   // Parsed or compiled on first use.
   std::shared_ptr<const Plan> PlanFor(const std::string& key, const std::string& text);
-  std::shared_ptr<Executable> ProgramFor(const std::string& name, const std::string& mil);
+  std::shared_ptr<Executable> ProgramFor(const std::string& name, const std::string& mil,
+                                         proof::ProbeMaker probes = nullptr);
   std::shared_ptr<const WideProgram> WideProgramFor(const std::string& name, const std::string& mil);
 
   // Writes one line to standard error, unless the topic has had its line.
@@ -70,13 +80,14 @@ class Runtime {
   struct Backend {
     std::shared_ptr<Blas> blas;
     std::unique_ptr<Device> device;
+    proof::Ladder* ladder;  // The same object.
     std::unique_ptr<SurfacePool> pool;
     std::unique_ptr<NullDevice> null_device;
     std::string description;
   };
 
   const Backend& Open();
-  std::shared_ptr<Executable> Load(const ProgramSource& source);
+  std::shared_ptr<Blas> EmulatorBlas() const;
 
   const Options options_;
   Stats& stats_;

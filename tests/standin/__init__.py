@@ -89,6 +89,8 @@ class Mac:
         return {
             **os.environ,
             **{f"STANDIN_{name.upper()}": str(value) for name, value in settings.items()},
+            "JAX_ANE_BACKOFF_SECONDS": "0",
+            "JAX_ANE_CACHE_DIR": str(self.folder / "cache"),
             "JAX_ANE_DEVICE": "ane",
             "JAX_ANE_ROUTE": "auto",
             "JAX_ANE_SYSTEM_ROOT": str(self.root),

@@ -1,0 +1,164 @@
+#include "mil/check.h"
+
+#include <algorithm>
+#include <map>
+#include <string>
+
+#include "device/rules.h"
+#include "mil/blob.h"
+#include "mil/types.h"
+
+namespace ane::mil {
+namespace {
+
+constexpr size_t kMaxBranches = 11;  // C22.
+
+// Verify knows none of these. Naming the rule tells the author what to write instead.
+int RuleAgainst(const Operation& operation) {
+  const std::string& kind = operation.kind;
+  if (kind == "scaled_dot_product_attention") return 10;
+  if (kind == "identity") return 17;
+  if (kind == "rsqrt" && !operation.arguments.contains("epsilon")) return 18;
+  if (kind == "gelu" || (kind == "conv" && operation.arguments.contains("bias"))) return 19;
+  if (kind == "square" || kind == "floor" || kind == "ceil" || kind == "round") return 21;
+  return 0;
+}
+
+bool IsZero(const Operation& operation) {
+  if (operation.kind != "const") return false;
+  const auto* numbers = std::get_if<std::vector<double>>(&operation.attributes.at("val").data);
+  return numbers && std::ranges::all_of(*numbers, [](double number) { return number == 0; });
+}
+
+class Checker {
+ public:
+  Checker(const Program& program, const Chip& chip) : program_(program), chip_(chip) {}
+
+  void Run() {
+    for (const Operation& operation : program_.operations) {
+      if (const int rule = RuleAgainst(operation)) Report(rule, operation, "is a " + operation.kind);
+      if (operation.is_input()) CheckShape(operation.type.shape);
+    }
+    ThrowIfBroken();
+    Verify(program_);
+    CheckStructure();
+    for (const Operation& operation : program_.operations) {
+      CheckTensor(operation);
+      CheckArguments(operation);
+    }
+    ThrowIfBroken();
+  }
+
+ private:
+  // A rule is usually broken many times over, and its first line says enough.
+  void Report(int number, const Operation& operation, const std::string& finding) {
+    const Rule& rule = RuleNumbered(number);
+    const int limit = rule.LimitOn(chip_.name);
+    if (limit == 0) return;
+    broken_.emplace(number, "line " + std::to_string(operation.line) + ": `" + operation.name + "` " +
+                                finding + " (" + std::string(rule.id) + ": " + std::string(rule.statement) +
+                                (limit > 1 ? "; the limit is " + std::to_string(limit) : "") + ")");
+  }
+
+  void ThrowIfBroken() const {
+    if (broken_.empty()) return;
+    std::string message = "the program breaks the rules of chip " + std::string(chip_.name) + ":";
+    for (const auto& [number, line] : broken_) message += "\n  " + line;
+    throw Error(message);
+  }
+
+  void CheckStructure() {
+    const std::vector<bool> live = LiveValues(program_);
+    std::vector<int> depths;
+    for (const Operation& operation : program_.operations) {
+      if (!live[depths.size()]) Report(17, operation, "is never used");
+      int depth = 0;
+      for (const auto& [name, values] : operation.arguments) {
+        for (ValueId value : values) depth = std::max(depth, depths[value] + 1);
+      }
+      if (depth >= RuleNumbered(22).LimitOn(chip_.name)) {
+        Report(22, operation, "ends a chain of " + std::to_string(depth) + " operations");
+      }
+      depths.push_back(depth);
+      if (operation.is_input()) CheckPort(operation);
+    }
+    for (ValueId output : program_.outputs) {
+      const Operation& operation = program_.operations[output];
+      if (operation.arguments.empty()) Report(17, operation, "is an output that nothing computes");
+      CheckPort(operation);
+    }
+  }
+
+  void CheckPort(const Operation& port) {
+    if (port.type.dtype != DType::kFp16 && port.type.dtype != DType::kInt8) {
+      Report(1, port, "is a " + ToString(port.type));
+    }
+  }
+
+  void CheckTensor(const Operation& operation) {
+    const Shape& shape = operation.type.shape;
+    if (operation.type.dtype == DType::kFp32) Report(1, operation, "is a " + ToString(operation.type));
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      const bool spatial = axis + 2 >= shape.size();
+      if (shape[axis] > (spatial ? chip_.max_extent : chip_.max_channels)) {
+        Report(spatial ? 3 : 4, operation, "has shape " + ToString(shape));
+      }
+    }
+    for (const auto& [name, literal] : operation.attributes) {
+      const auto* blob = std::get_if<BlobRef>(&literal.data);
+      if (blob && blob->path != kBlobPath) Report(16, operation, "is not in " + std::string(kBlobPath));
+    }
+  }
+
+  void CheckContraction(const Operation& operation, int64_t length) {
+    if (length % chip_.contraction_multiple)
+      Report(14, operation, "sums " + std::to_string(length) + " products");
+  }
+
+  void CheckArguments(const Operation& operation) {
+    const ArgumentReader in(program_, operation);
+    const auto source = [&](const char* name) -> const Operation& {
+      return program_.operations[in.Value(name)];
+    };
+    const std::string& kind = operation.kind;
+    if (kind == "matmul") {
+      CheckContraction(operation, in.TypeOf("x").shape.end()[in.Flag("transpose_x") ? -2 : -1]);
+    } else if (kind == "conv") {
+      const Shape& x = in.TypeOf("x").shape;
+      CheckContraction(operation, x[1]);
+      if (x[1] > chip_.max_extent) Report(4, operation, "reads " + std::to_string(x[1]) + " channels");
+      if (x[0] > 1 && !source("weight").kind.starts_with("const")) {
+        Report(20, operation, "has batch " + std::to_string(x[0]));
+      }
+    } else if (kind == "concat") {
+      const size_t axis = in.Axis("axis", operation.type.shape.size()), parts = in.Values("values").size();
+      if (axis != 1) Report(9, operation, "joins on axis " + std::to_string(axis));
+      if (parts > kMaxBranches) Report(22, operation, "joins " + std::to_string(parts) + " branches");
+    } else if (kind == "slice_by_size") {
+      const Shape begin = in.Ints("begin");
+      if (!begin.empty() && begin.back() != 0) Report(12, operation, "starts at " + ToString(begin));
+    } else if (kind == "mul") {
+      const auto cancels = [](const Operation& a, const Operation& b) {
+        return a.kind.starts_with("reduce_") && IsZero(b);
+      };
+      if (cancels(source("x"), source("y")) || cancels(source("y"), source("x"))) {
+        Report(21, operation, "multiplies a reduction by zero");
+      }
+    } else if (kind == "tile") {
+      const Shape reps = in.Ints("reps");
+      if (std::ranges::any_of(reps, [](int64_t n) { return n > 4 && n != 8; })) {
+        Report(23, operation, "repeats " + ToString(reps) + " times");
+      }
+    }
+  }
+
+  const Program& program_;
+  const Chip& chip_;
+  std::map<int, std::string> broken_;
+};
+
+}  // namespace
+
+void Check(const Program& program, const Chip& chip) { Checker(program, chip).Run(); }
+
+}  // namespace ane::mil

@@ -1,0 +1,97 @@
+#include "proof/form.h"
+
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+namespace ane::proof {
+namespace {
+
+class Pipeline final : public Executable {
+ public:
+  Pipeline(Form form, std::vector<std::unique_ptr<Executable>> programs, SurfaceSource temporaries)
+      : form_(std::move(form)), programs_(std::move(programs)), temporaries_(std::move(temporaries)) {
+    for (auto& step : form_.steps) {
+      if (auto* run = std::get_if<Form::Run>(&step)) run->program = {};
+    }
+  }
+
+  void Evaluate(std::span<Surface* const> inputs, std::span<Surface* const> outputs) override {
+    std::vector<Surface*> surfaces(inputs.begin(), inputs.end());
+    surfaces.insert(surfaces.end(), outputs.begin(), outputs.end());
+    // The host's copies would go where a device refuses to.
+    bool fit = inputs.size() == form_.inputs && outputs.size() == form_.outputs;
+    for (size_t i = 0; fit && i < surfaces.size(); ++i) {
+      fit = surfaces[i] && surfaces[i]->size_bytes() >= form_.surface_bytes[i];
+    }
+    if (!fit)
+      throw DeviceError(DeviceError::Step::kEvaluate, "the surfaces do not fit the program's signature");
+
+    std::vector<std::shared_ptr<Surface>> owners;
+    while (surfaces.size() < form_.surface_bytes.size()) {
+      surfaces.push_back(owners.emplace_back(temporaries_(form_.surface_bytes[surfaces.size()])).get());
+    }
+    const auto pick = [&](const std::vector<size_t>& numbers) {
+      std::vector<Surface*> picked;
+      for (size_t number : numbers) picked.push_back(surfaces[number]);
+      return picked;
+    };
+    auto program = programs_.begin();
+    for (const auto& step : form_.steps) {
+      if (const auto* run = std::get_if<Form::Run>(&step)) {
+        (*program++)->Evaluate(pick(run->inputs), pick(run->outputs));
+        continue;
+      }
+      const auto& [from, to, rows, row_bytes] = std::get<Form::Copy>(step);
+      const SurfaceLock source(*surfaces[from.surface], Surface::Access::kRead);
+      const SurfaceLock target(*surfaces[to.surface], Surface::Access::kWrite);
+      for (size_t i = 0; i < rows; ++i) {
+        std::memcpy(target.data<char>() + to.offset_bytes + i * to.stride_bytes,
+                    source.data<char>() + from.offset_bytes + i * from.stride_bytes, row_bytes);
+      }
+    }
+  }
+
+ private:
+  Form form_;
+  const std::vector<std::unique_ptr<Executable>> programs_;
+  const SurfaceSource temporaries_;
+};
+
+}  // namespace
+
+Form::Form(const mil::Signature& signature)
+    : inputs(signature.inputs.size()), outputs(signature.outputs.size()) {
+  for (const mil::Port& port : signature.inputs) AddSurface(port.type);
+  for (const mil::Port& port : signature.outputs) AddSurface(port.type);
+}
+
+size_t Form::AddSurface(const mil::Type& type) {
+  surface_bytes.push_back(SurfaceBytes(type));
+  return surface_bytes.size() - 1;
+}
+
+Form Whole(const mil::Program& program) {
+  Form form(SignatureOf(program));
+  Form::Run run{program, std::vector<size_t>(form.inputs), std::vector<size_t>(form.outputs)};
+  std::iota(run.inputs.begin(), run.inputs.end(), 0);
+  std::iota(run.outputs.begin(), run.outputs.end(), form.inputs);
+  form.steps.push_back(std::move(run));
+  return form;
+}
+
+mil::ValueId CopyInto(mil::Builder& builder, const mil::Operation& operation,
+                      const std::function<mil::ValueId(mil::ValueId)>& translate) {
+  mil::Arguments arguments = operation.arguments;
+  for (auto& [name, values] : arguments) {
+    for (mil::ValueId& value : values) value = translate(value);
+  }
+  return builder.Op(operation.kind, std::move(arguments), operation.attributes);
+}
+
+std::unique_ptr<Executable> Assemble(Form form, std::vector<std::unique_ptr<Executable>> programs,
+                                     SurfaceSource temporaries) {
+  return std::make_unique<Pipeline>(std::move(form), std::move(programs), std::move(temporaries));
+}
+
+}  // namespace ane::proof

@@ -1,0 +1,67 @@
+// The ways of giving one program to a device. All of them have the original's inputs, outputs and values.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "device/chips.h"
+#include "device/device.h"
+#include "mil/builder.h"
+#include "mil/ir.h"
+
+namespace ane::proof {
+
+// Programs, and copies by the host, over numbered surfaces: the original's inputs, its outputs, and then
+// temporary ones.
+struct Form {
+  struct Run {
+    mil::Program program;
+    std::vector<size_t> inputs, outputs;  // Surfaces, in binding order.
+  };
+  struct Rows {
+    size_t surface, offset_bytes, stride_bytes;
+  };
+  struct Copy {
+    Rows from, to;
+    size_t rows, row_bytes;
+  };
+
+  // One that has the surfaces of the signature, and no steps yet.
+  explicit Form(const mil::Signature& signature);
+  size_t AddSurface(const mil::Type& type);
+
+  size_t inputs, outputs;
+  std::vector<size_t> surface_bytes;
+  std::vector<std::variant<Run, Copy>> steps;
+};
+
+inline size_t StrideBytes(const mil::Type& type) {
+  return RowStrideBytes(type.columns(), SizeBytes(type.dtype));
+}
+inline size_t SurfaceBytes(const mil::Type& type) { return type.rows() * StrideBytes(type); }
+
+// The forms take a program that has passed mil::Verify, and throw a mil::Error if they do not suit it.
+
+// The program itself.
+Form Whole(const mil::Program& program);
+
+// One input and one output of shape [1, C, 1, W], in which the tensors follow each other along C (C8, C12).
+Form Packed(const mil::Program& program, const Chip& chip);
+
+// At least `pieces` programs, if there are as many operations. The host does every `concat` (C9).
+Form Split(const mil::Program& program, int pieces);
+
+// Repeats an operation of another program, on the values that `translate` gives for its arguments.
+mil::ValueId CopyInto(mil::Builder& builder, const mil::Operation& operation,
+                      const std::function<mil::ValueId(mil::ValueId)>& translate);
+
+using SurfaceSource = std::function<std::shared_ptr<Surface>(size_t size_bytes)>;
+
+// Runs the form, given an executable for each of its Runs, in order.
+std::unique_ptr<Executable> Assemble(Form form, std::vector<std::unique_ptr<Executable>> programs,
+                                     SurfaceSource temporaries);
+
+}  // namespace ane::proof

@@ -1,0 +1,56 @@
+// Gets programs onto a device and keeps them usable there, whatever their form: it waits out the compiler
+// service, and works around the caps on loaded programs and on compiles (C11).
+#pragma once
+
+#include <chrono>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string_view>
+
+#include "device/device.h"
+#include "proof/settings.h"
+
+namespace ane::proof {
+
+// Part of the message of every error that only a new process can cure.
+inline constexpr std::string_view kRestartAdvice = "restart the process to compile more programs";
+
+// Thread-safe.
+class Loader {
+ public:
+  Loader(Device& device, const Settings& settings, const Reporter& reporter)
+      : device_(device), settings_(settings), reporter_(reporter) {}
+
+  // The result may be unloaded to make room, and then loads again when it is next used.
+  std::unique_ptr<Executable> Load(ProgramSource source);
+
+ private:
+  class Program;
+  struct Resident {
+    const Program* program;
+    std::shared_ptr<Executable> executable;
+  };
+
+  std::shared_ptr<Executable> Acquire(const Program& program);
+  std::shared_ptr<Executable> Find(const Program& program);
+  void Unload(const Program& program);
+  // Unloads programs that are not running, oldest first. Returns whether there were any.
+  bool TrimTo(size_t (*keep)(size_t loaded));
+  std::unique_ptr<Executable> LoadPatiently(const ProgramSource& source);
+  std::unique_ptr<Executable> LoadThroughHelper(const ProgramSource& source);
+
+  Device& device_;
+  const Settings& settings_;
+  const Reporter& reporter_;
+
+  std::mutex residents_mutex_;
+  std::list<Resident> residents_;  // Least recently used first.
+
+  std::mutex load_mutex_;  // Guards the rest.
+  std::chrono::steady_clock::time_point quiet_until_;
+  std::set<size_t> capped_routes_;
+};
+
+}  // namespace ane::proof

@@ -1,0 +1,77 @@
+// Compares what a device computes with what the emulator does, on made-up inputs.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/half.h"
+#include "device/device.h"
+#include "mil/ir.h"
+#include "proof/settings.h"
+
+namespace ane::proof {
+
+using Surfaces = std::vector<std::shared_ptr<Surface>>;
+
+struct ProbeInputs {
+  Surfaces surfaces;  // Of any device, in binding order.
+  // An output whose elements have nothing to do with each other, so that small ones count as much as large.
+  std::optional<size_t> peak_output;
+};
+
+// Whoever knows what a program's inputs mean can make better ones than noise. May decline.
+using ProbeMaker = std::function<std::optional<ProbeInputs>(int seed)>;
+
+// Seeded values: bell-shaped around `mean`, and never further from it than three deviations.
+void FillRandom(std::span<Half> values, uint64_t seed, float mean, float deviation);
+
+// The blob file with made-up values, so that no verdict depends on somebody's weights.
+std::string MadeUpWeights(const mil::Program& program, std::string weights);
+
+// Tests forms of one program. It makes each probe once, when it is first needed.
+class Prover {
+ public:
+  Prover(const mil::Signature& signature, Device& emulator, const ProgramSource& source, ProbeMaker maker,
+         const Reporter& reporter);
+
+  struct Finding {
+    std::optional<std::string> disagreement;
+    bool is_conclusive = true;  // False if no probe could have told this program from a wrong one.
+  };
+  // `candidate` takes the surfaces of `device`. Its errors pass through.
+  Finding Test(Executable& candidate, Device& device);
+
+ private:
+  // An output, or one element of the peak output.
+  struct Part {
+    size_t output;
+    std::optional<size_t> row;
+    double norm = 0, allowance = 0;
+  };
+  struct Probe {
+    Surfaces inputs, expected;
+    std::vector<Part> parts;
+    bool is_calibrated = false;
+  };
+
+  Probe& ProbeFor(int seed);
+  Surfaces RandomInputs(int seed);
+  Surfaces Run(Executable& program, Device& device, const Surfaces& inputs, int jitter = 0) const;
+  double Distance(const Probe& probe, const Part& part, const Surfaces* found) const;
+  void Calibrate(Probe& probe);
+  std::optional<std::string> Compare(Probe& probe, const Surfaces& found);
+
+  const mil::Signature& signature_;
+  Device& emulator_;
+  const std::unique_ptr<Executable> reference_;
+  const ProbeMaker maker_;
+  const Reporter& reporter_;
+  std::vector<Probe> probes_;
+};
+
+}  // namespace ane::proof

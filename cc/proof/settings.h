@@ -1,0 +1,23 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace ane::proof {
+
+struct Settings {
+  std::string cache_dir;        // For verdicts and the text of failed programs. Empty for none.
+  double backoff_seconds = 15;  // Bursts of failed compiles stall the system's shared service (ane-guide).
+  std::vector<std::string> compile_helper;  // A command, which proof/helper.h describes. Empty for none.
+};
+
+// Where the ladder tells what it does.
+struct Reporter {
+  std::atomic<int64_t>&compiles, &probes, &fallbacks;
+  std::function<void(const std::string& topic, const std::string& message)> announce_once;
+};
+
+}  // namespace ane::proof
