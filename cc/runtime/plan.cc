@@ -144,6 +144,8 @@ Plan ParsePlan(std::string_view text) {
     for (int operand : value.operands) Require(Within(operand, i), "a value precedes its operand");
     Require(value.variable == -1 || Within(value.variable, plan.variables.size()),
             "a value names no variable");
+    Require(value.rms >= 0 && (value.peak >= 0 || value.rule == RangeValue::Rule::kPower),
+            "a magnitude is negative");
     const bool rescales =
         value.rule == RangeValue::Rule::kRescaled || value.rule == RangeValue::Rule::kSaturated;
     Require(!rescales || value.operands.size() == 1, "a rescaled value needs one operand");

@@ -27,6 +27,7 @@ constexpr int kMaxRefinements = 3;  // Attempts after which an underflow is no r
 constexpr int kOverflowGuess =
     1 << 17;  // The supposed stored peak after a first overflow. It doubles each time.
 constexpr double kHalfMax = 65504;
+constexpr int64_t kMaxExponent = 1 << 16;  // Beyond any magnitude, and safe to compute with in an int.
 constexpr int kTopBinade = 15;
 constexpr int kLeastUsefulBinade = -15;  // A peak here still has nine bits.
 
@@ -100,9 +101,9 @@ void Ranges::ObserveWeight(int value, Magnitude magnitude) {
 void Ranges::ObserveOperand(int value, Magnitude magnitude) { magnitudes_[value] = magnitude; }
 
 int Ranges::Evaluate(const Exponent& exponent) const {
-  int sum = exponent.constant;
-  for (const auto& term : exponent.terms) sum += term.factor * variables_[term.variable];
-  return sum;
+  int64_t sum = exponent.constant;
+  for (const auto& term : exponent.terms) sum += int64_t{term.factor} * variables_[term.variable];
+  return static_cast<int>(std::clamp(sum, -kMaxExponent, kMaxExponent));
 }
 
 int Ranges::ExponentOf(int value) const { return Evaluate(plan_->values[value].exponent); }

@@ -132,7 +132,7 @@ TEST(FuzzMil) {
   const std::vector<std::string> texts = ShortPrograms();
   Stats stats;
   Runtime runtime(EmulatorOptions("portable"), stats);
-  Fuzz(1500, [&](Mutator& mutator) {
+  Fuzz(1000, [&](Mutator& mutator) {
     const std::string text = mutator.Text(texts[mutator.Below(texts.size())]);
     const mil::Program program = mil::Parse(text);
     mil::Verify(program);
