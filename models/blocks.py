@@ -102,10 +102,13 @@ def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
 
 def _rope(x: jax.Array, cos: ArrayLike, sin: ArrayLike) -> jax.Array:
     """Rotates channels (i, i + E/2) of [B, T, heads, E] by an angle that grows with position, as Hugging Face does."""
-    width = x.shape[-1]
-    # Turns halves (a, b) into (-b, a), without slices and a concatenation along the last axis, which some chips refuse.
-    quarter_turn = np.eye(width, k=width // 2, dtype=np.float32) - np.eye(width, k=-width // 2, dtype=np.float32)
-    return x * cos + (x @ quarter_turn) * sin
+    return x * cos + (x @ _quarter_turn(x.shape[-1])) * sin
+
+
+@functools.cache  # Queries and keys then share one operand.
+def _quarter_turn(width: int) -> np.ndarray:
+    """Turns halves (a, b) into (-b, a), without the last-axis slices and concatenation that some chips refuse."""
+    return np.eye(width, k=width // 2, dtype=np.float32) - np.eye(width, k=-width // 2, dtype=np.float32)
 
 
 @functools.lru_cache(maxsize=8)

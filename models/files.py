@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-import struct
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,7 +23,7 @@ def reading(path: Source) -> Iterator[None]:
         yield
     except KeyError as error:
         raise ValueError(f"Cannot read {path}: it has no {error} entry.") from error
-    except (AttributeError, RecursionError, TypeError, ValueError, struct.error, safetensors.SafetensorError) as error:
+    except (ArithmeticError, AttributeError, RecursionError, TypeError, ValueError) as error:
         raise ValueError(f"Cannot read {path}: {error}") from error
 
 
@@ -47,6 +46,8 @@ def require_vacant(path: Path) -> None:
     """Raises FileExistsError unless `path` is absent or an empty folder."""
     if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
         raise FileExistsError(f"{path} already exists, and is never overwritten. Remove it, or choose another name.")
+    if path.resolve() == Path.cwd():
+        raise FileExistsError("The current folder cannot be replaced. Name a new one inside it.")
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
 """Hugging Face folders of the Llama, Qwen2 and Qwen3 architectures: config.json beside safetensors files."""
 
-import contextlib
 import math
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -44,6 +45,14 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "quantization_config": (),
     "rope_interleaved": (False,),
     "rope_type": ("default", "llama3"),
+}
+_FLOATS = {
+    "F64": jnp.float64,
+    "F32": jnp.float32,
+    "F16": jnp.float16,
+    "BF16": jnp.bfloat16,
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E5M2": jnp.float8_e5m2,
 }
 _OUTER_NAMES = {
     "embedding": "model.embed_tokens.weight",
@@ -114,38 +123,36 @@ def _rope_stretch(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Stored(NamedTuple):
-    """A tensor that has not been read yet."""
-
     path: Path
-    file: safetensors.safe_open
-    name: str
-
-    def check(self, shape: tuple[int, ...]) -> None:
-        header = self.file.get_slice(self.name)
-        with reading(self.path):
-            if (stored := tuple(header.get_shape())) != shape:
-                raise ValueError(f"{self.name} has shape {stored}, and {CONFIG_FILE} calls for {shape}.")
-            if "F" not in header.get_dtype():
-                raise ValueError(f"{self.name} holds {header.get_dtype()}; quantized weights are not supported.")
-
-    def read(self) -> np.ndarray:
-        with reading(self.path):
-            return self.file.get_tensor(self.name)
+    array: np.ndarray  # mapped, so nothing has been read yet
 
 
 def load(folder: Path) -> tuple[Config, Params]:
     config = load_config(folder)
-    with contextlib.ExitStack() as stack:
-        stored: dict[str, _Stored] = {}
-        for path in _shards(folder):
-            with reading(path):
-                file = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
-            names = file.keys()
-            stored |= {name: _Stored(path, file, name) for name in names if not name.endswith("rotary_emb.inv_freq")}
-        if config.tied_classifier:
-            _keep_one_tied_copy(stored)
-        _check_tensors(folder, config, stored)
-        return config, build_params(config, lambda name: _reorient(name, stored[_their_name(name)].read()))
+    stored = {name: _Stored(path, array) for path in _shards(folder) for name, array in _map_tensors(path)}
+    if config.tied_classifier:
+        _keep_one_tied_copy(stored)
+    _check_tensors(folder, config, stored)
+    return config, build_params(config, lambda name: _reorient(name, stored[_their_name(name)].array))
+
+
+def _map_tensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """The library checks the header against the file. It cannot hand float8 to NumPy, so the views are made here."""
+    with reading(path):
+        try:
+            file = safetensors.safe_open(path, framework="numpy")
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"it is truncated, or its header is wrong ({error}).") from error
+        data = np.memmap(path, np.uint8, "r")
+        offset = 8 + int.from_bytes(data[:8], "little")
+        for name in file.offset_keys():  # The format allows no gaps.
+            header = file.get_slice(name)
+            if header.get_dtype() not in _FLOATS:
+                raise ValueError(f"{name} holds {header.get_dtype()}; quantized weights are not supported.")
+            array = np.ndarray(header.get_shape(), _FLOATS[header.get_dtype()], data, offset)
+            offset += array.nbytes
+            if not name.endswith("rotary_emb.inv_freq"):  # Older files store this table, which nothing reads.
+                yield name, array
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -169,9 +176,9 @@ def _keep_one_tied_copy(stored: dict[str, _Stored]) -> None:
     """A tied matrix may be stored under either of its names, or under both."""
     if (head := stored.pop(_OUTER_NAMES["classifier"], None)) is None:
         return
-    if not np.array_equal(stored.setdefault(_OUTER_NAMES["embedding"], head).read(), head.read()):
+    if not np.array_equal(stored.setdefault(_OUTER_NAMES["embedding"], head).array, head.array):
         raise ValueError(
-            f"Cannot read {head.path}: {head.name} differs from the embedding, although {CONFIG_FILE} sets "
+            f"Cannot read {head.path}: lm_head.weight differs from the embedding, although {CONFIG_FILE} sets "
             "tie_word_embeddings. Set that to false to use both."
         )
 
@@ -187,7 +194,11 @@ def _check_tensors(folder: Path, config: Config, stored: dict[str, _Stored]) -> 
     for name, leaf in shapes.items():
         if _their_name(name) not in stored:
             raise ValueError(f"{folder / CONFIG_FILE} calls for {_their_name(name)}, which no safetensors file holds.")
-        stored[_their_name(name)].check(leaf.shape if name in _OUTER_NAMES else leaf.shape[::-1])
+        (path, array), shape = stored[_their_name(name)], leaf.shape if name in _OUTER_NAMES else leaf.shape[::-1]
+        if array.shape != shape:
+            raise ValueError(
+                f"Cannot read {path}: {_their_name(name)} has shape {array.shape}, and {CONFIG_FILE} calls for {shape}."
+            )
     if unused := stored.keys() - map(_their_name, shapes):
         raise ValueError(f"Cannot read {stored[min(unused)].path}: {CONFIG_FILE} has no use for {min(unused)}.")
 

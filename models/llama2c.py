@@ -31,6 +31,8 @@ def load_config(path: Path) -> Config:
         header = file.read(_HEADER.size)
         if header[:4] in _OTHER_FORMATS:
             raise ValueError(f"{_OTHER_FORMATS[header[:4]]}.")
+        if len(header) < _HEADER.size:
+            raise ValueError("it is truncated inside its header.")
         if not is_header(header):
             raise ValueError(
                 "it is neither a llama2.c model nor a maderix/ANE checkpoint. A Hugging Face model is a folder."
@@ -122,10 +124,10 @@ def map_tensors(path: Path, header_bytes: int, layout: Layout) -> dict[str, np.n
 
 
 def from_stored(config: Config, name: str, stored: np.ndarray) -> np.ndarray:
-    """Copies a weight out of a file. Their RoPE turns channels (2i, 2i + 1) of a head and ours (i, i + E/2)."""
+    """Returns a weight in our layout. Their RoPE turns channels (2i, 2i + 1) of a head and ours (i, i + E/2)."""
     if name.endswith(("wq", "wk")):
         stored = stored.reshape(-1, config.head_dim // 2, 2, config.dim).swapaxes(1, 2).reshape(stored.shape)
-    return np.array(stored.T if name.startswith("layers") else stored, order="C")
+    return stored.T if name.startswith("layers") else stored
 
 
 def _to_stored(config: Config, name: str, weight: np.ndarray) -> np.ndarray:

@@ -62,11 +62,13 @@ def init(config: Config, params: Params, rank: int, key: jax.Array) -> Params:
     check_params(config, params)
     leaves, structure = jax.tree.flatten_with_path(shapes(config, rank))
 
-    def draw(name: str, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
-        return jax.random.normal(key, shape, jnp.float32) * shape[0] ** -0.5 if name == "a" else jnp.zeros(shape, "f4")
+    @jax.jit  # One draw in one executable: each shape drawn by itself would be compiled by itself.
+    def draw(key: jax.Array) -> list[jax.Array]:
+        rows = [x.shape[0] for path, x in leaves if path[-1].key == "a"]
+        normals = iter(jnp.split(jax.random.normal(key, (sum(rows), rank), jnp.float32), np.cumsum(rows[:-1])))
+        return [next(normals) * x.shape[0] ** -0.5 if path[-1].key == "a" else jnp.zeros_like(x) for path, x in leaves]
 
-    keys = jax.random.split(key, len(leaves))
-    return jax.tree.unflatten(structure, [draw(path[-1].key, x.shape, k) for (path, x), k in zip(leaves, keys)])
+    return jax.tree.unflatten(structure, draw(key))
 
 
 def attach(params: Params, adapters: Params) -> Params:

@@ -65,9 +65,9 @@ def named_leaves(tree: Params) -> dict[str, Any]:
 
 
 def build_params(config: Config, weight: Callable[[str], Any]) -> Params:
-    """Returns the pytree whose leaf called `name` is `weight(name)`, as a float32 array."""
+    """Returns the pytree whose leaf called `name` is a float32 copy of `weight(name)`, which may map a file."""
     shapes = param_shapes(config)
-    leaves = [jnp.asarray(np.ascontiguousarray(weight(name), np.float32)) for name in named_leaves(shapes)]
+    leaves = [jnp.asarray(np.array(weight(name), np.float32, order="C")) for name in named_leaves(shapes)]
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
