@@ -97,7 +97,9 @@ def check_save(path: Source, config: Config, tokenizer: Tokenizer | None, *, for
     if tokenizer is not None:
         tokenizer.check_fits(config.vocab_size)
     if format == "llama2c" and Path(path).is_dir():
-        raise FileExistsError(f"{path} already exists as a folder, and a llama2.c model is one file, such as model.bin.")
+        raise FileExistsError(
+            f"{path} already exists as a folder, and a llama2.c model is one file, such as model.bin."
+        )
     require_vacant(Path(path))
     if format == "llama2c" and tokenizer is not None and tokenizer.llama2c_bytes is not None:
         require_vacant(companion(Path(path)))

@@ -66,7 +66,11 @@ def our_logits(config, params, tokens, offload):
 )
 def test_small_random_models_match_at_every_position_both_ways(torch, transformers, tmp_path, kind, settings, tied):
     sizes = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 6, "num_key_value_heads": 2}
-    settings = json.loads(json.dumps(settings)) | {"vocab_size": 70, "num_hidden_layers": 2, "tie_word_embeddings": tied}
+    settings = json.loads(json.dumps(settings)) | {
+        "vocab_size": 70,
+        "num_hidden_layers": 2,
+        "tie_word_embeddings": tied,
+    }
     torch.manual_seed(0)
     theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes, **settings))
     for w in theirs.parameters():

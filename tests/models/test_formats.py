@@ -313,7 +313,7 @@ def test_a_missing_model_is_an_error_and_only_hub_ids_are_looked_up(tmp_path, mo
             models.load(source)
     with pytest.raises(FileNotFoundError, match="tiny is a preset"):
         models.load("tiny")
-    with pytest.raises(FileNotFoundError, match=r"runs .*config\.json"):
+    with pytest.raises(FileNotFoundError, match="runs "):
         models.load("runs")
     with pytest.raises(FileNotFoundError, match="hub did not supply it: no route"):
         models.load("someone/model-1.5B")

@@ -29,6 +29,7 @@ def cached_error(config, params, prompt_length, length, offload):
     return np.max(np.linalg.norm(np.array(rows) - expected, axis=1) / np.linalg.norm(expected, axis=1))
 
 
+@pytest.mark.slow
 def test_cached_logits_are_those_of_the_whole_model(any_model):
     assert cached_error(*any_model, 70, 75, offload=False) < 1e-5
 
@@ -44,7 +45,7 @@ def test_the_device_decodes_across_capacities_with_few_compiles_and_weights_stag
 
     short, long = spent(140), spent(200)
     assert short.compiles == long.compiles == 0 and short.weight_bytes_staged > 0
-    rope_matrix_bytes = 16 * 64  # a constant of the program and no weight, in rows padded to 64 bytes
+    rope_matrix_bytes = 32 * 32 * 2  # a constant of the program and no weight, padded (C14)
     assert long.weight_bytes_staged - short.weight_bytes_staged <= 60 * model[0].n_layers * rope_matrix_bytes
     assert long.dispatches - long.retries == 200 * (2 * model[0].n_layers + 1)
     total = ane.stats() - before

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -5,6 +7,12 @@ import pytest
 import jax_ane as ane
 from jax_ane import models
 from jax_ane.models import lora
+
+
+@pytest.fixture
+def model(model):
+    """One layer compiles quicker."""
+    return dataclasses.replace(model[0], n_layers=1), model[1] | {"layers": model[1]["layers"][:1]}
 
 
 def test_new_adapters_change_nothing(model):
