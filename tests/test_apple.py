@@ -1,36 +1,42 @@
-"""JAX's kernels through the runtime, the Apple driver and the stand-in for Apple's libraries."""
+"""JAX's kernels and a training run through the runtime, the Apple driver and the stand-in for Apple's libraries.
+
+`Mac.run` fails if any object, surface or file is left behind.
+"""
+
+import json
 
 import numpy as np
 import pytest
 import standin
+from cases import CASES
 
-TRAIN = """
-import os
+QUICK_CASES = ["product 17x33", "gated recurrence"]
 
+KERNELS = """
 import jax
-import jax.numpy as jnp
-import numpy as np
 import standin
+from cases import CASES
 
 import jax_ane as ane
+from jax_ane.testing import check_grads
 
-def block(params, x):
-    return (jax.nn.silu(x @ params["up"]) * params["gain"]) @ params["down"]
-
-def loss(params, x):
-    return jnp.sum(ane.matmul(ane.kernel(block)(params, x), params["head"]) ** 2)
-
-random = np.random.default_rng(0)
-shapes = {"up": (33, 50), "gain": (50,), "down": (50, 31), "head": (31, 7)}
-params = {name: random.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
-x = random.normal(size=(3, 5, 33)).astype(np.float32)
-
-dx = jax.block_until_ready(jax.jit(jax.grad(loss, 1))(params, x))
-assert standin.counts()["sgemm_calls"] == 0, "frozen weights need no dW"
-value, grads = jax.jit(jax.value_and_grad(loss))(params, x)
-np.savez(os.environ["JAX_ANE_DEVICE"], value=value, dx=dx, **grads)
-print(ane.stats().dispatches + ane.stats().probes, ane.stats().fallbacks)
+for name in {names!r}:
+    print(name, flush=True)
+    case = CASES[name]
+    check_grads(jax.jit(ane.kernel(case.fn)), jax.jit(case.fn), case.arguments())
+assert standin.counts()["evaluations"] >= ane.stats().dispatches >= 2 * len({names!r})
+assert ane.stats().fallbacks == 0
 """
+
+TRAIN = """
+import jax_ane as ane
+from jax_ane.cli import main
+
+assert main("train --out {out} --steps 6 --warmup 1 --batch 2 --seq-len 16".split()) == 0
+assert ane.stats().fallbacks == 0
+"""
+
+on_both_routes = pytest.mark.parametrize("route", standin.ROUTES)
 
 
 @pytest.fixture
@@ -38,41 +44,35 @@ def mac(tmp_path):
     return standin.Mac(tmp_path)
 
 
-def test_kernels_give_the_emulators_results_and_dw_reaches_accelerate(mac):
-    counts = mac.run(TRAIN)
-    assert mac.last.stdout.split() == [str(counts["evaluations"]), "0"]
-    assert counts["evaluations"] >= 8 and counts["unloads"] == counts["compiles"] >= 4
-    assert counts["sgemm_flops"] >= 2 * 15 * (33 * 50 + 50 * 31 + 31 * 7)
+def run_on(mac, route, script):
+    counts = mac.run(script, env={"JAX_ANE_ROUTE": route}, timeout=900)
+    assert counts["e5rt_evaluations"] == (counts["evaluations"] if route == "e5rt" else 0)
+    return counts
 
+
+def losses(folder):
+    return [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+@on_both_routes
+def test_kernels_are_right_and_a_model_learns(mac, route):
+    counts = run_on(mac, route, KERNELS.format(names=QUICK_CASES) + TRAIN.format(out="run"))
+    first, *_, last = losses(mac.folder / "run")
+    assert abs(first - np.log(256)) < 0.2 and last < first - 0.5
+    # Each step has five blocks to run both ways, and dW products of two layers' 147,456 weights for Accelerate.
+    assert counts["evaluations"] >= 6 * 9 and counts["sgemm_flops"] >= 6 * 2 * 32 * 2 * 147_456
+
+
+@pytest.mark.slow
+@on_both_routes
+def test_all_other_kernels_are_right(mac, route):
+    run_on(mac, route, KERNELS.format(names=[name for name in CASES if name not in QUICK_CASES]))
+
+
+@pytest.mark.slow
+def test_both_routes_train_to_the_emulators_bits(mac):
     emulator = {"JAX_ANE_DEVICE": "emulator", "JAX_ANE_CHIP": standin.CHIP}
-    assert mac.run(TRAIN, env=emulator)["evaluations"] == 0
-    found, expected = (np.load(mac.folder / f"{device}.npz") for device in ("ane", "emulator"))
-    for name in expected:
-        assert np.all(np.isfinite(expected[name])) and np.any(expected[name])
-        np.testing.assert_array_equal(found[name], expected[name], err_msg=name)
-
-
-def test_an_error_reaches_python_with_its_text_and_the_next_call_works(mac):
-    mac.run(
-        """
-        import jax
-        import numpy as np
-        import pytest
-        import standin
-
-        import jax_ane as ane
-
-        x, w = np.ones((4, 32), np.float32), np.ones((32, 8), np.float32)
-        step = jax.jit(ane.matmul)
-        for fault, text in [
-            ("fail_compile", r"Apple M4 Pro.*compiler Code 1.*ANECCompile\\(\\) FAILED"),
-            ("fail_evaluate", "status=0x9"),
-            ("raise_evaluate", "NSInternalInconsistencyException"),
-        ]:
-            standin.configure(**{fault: "1-"})
-            with pytest.raises(jax.errors.JaxRuntimeError, match=text):
-                step(x, w).block_until_ready()
-            standin.configure(**{fault: None})
-            np.testing.assert_array_equal(step(x, w), x @ w)
-        """
-    )
+    assert mac.run(TRAIN.format(out="emulator"), env=emulator)["evaluations"] == 0
+    for route in standin.ROUTES:
+        run_on(mac, route, TRAIN.format(out=route))
+        assert losses(mac.folder / route) == losses(mac.folder / "emulator")

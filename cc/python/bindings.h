@@ -6,6 +6,7 @@
 namespace ane {
 
 void BindEmulator(nanobind::module_ module);
+void BindHardware(nanobind::module_ module);
 void BindMil(nanobind::module_ module);
 void BindRuntime(nanobind::module_ module);
 

@@ -8,7 +8,7 @@ import argparse
 import importlib.metadata
 from collections.abc import Sequence
 
-from jax_ane.cli import bench, evaluate, export, generate, tokenize, train
+from jax_ane.cli import bench, doctor, evaluate, export, generate, tokenize, train
 from jax_ane.cli.terminal import notice
 
 _COMMANDS = {
@@ -18,6 +18,7 @@ _COMMANDS = {
     "generate": generate,
     "export": export,
     "bench": bench,
+    "doctor": doctor,
 }
 
 # Bad input, a file that cannot be read or written, a device that fails, too little memory, and divergence.

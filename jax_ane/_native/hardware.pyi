@@ -1,0 +1,21 @@
+"""The machine, and devices with nothing in between. `root` is the prefix of Apple's libraries, empty on a Mac."""
+
+from collections.abc import Sequence
+
+class RawDevice:
+    @property
+    def routes(self) -> list[str]: ...
+    def run(
+        self, route: int, text: str, weights: bytes, inputs: Sequence[bytes], output_bytes: Sequence[int]
+    ) -> list[bytes]:
+        """Compiles a program and runs it once, on the bytes of its surfaces in binding order."""
+
+def open_engine(root: bytes, /) -> RawDevice: ...
+def open_emulator(chip: str, openblas_path: bytes, /) -> RawDevice:
+    """Without a path, it uses Accelerate."""
+
+def identify(root: bytes, /) -> tuple[str, str]:
+    """The chip's brand, and the system's version and build. Raises RuntimeError on anything but a Mac."""
+
+def survey_routes(root: bytes, /) -> dict[str, str]:
+    """For each route, why this system does not offer it; empty if it does."""

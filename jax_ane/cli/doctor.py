@@ -1,0 +1,27 @@
+"""Check that training works on this machine, and print a report to paste into a bug report."""
+
+import argparse
+
+from jax_ane.cli.terminal import notice, result
+
+EXAMPLE = "jax-ane doctor"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        default="tiny",
+        metavar="NAME",
+        help="check the kernels at the size of this preset: tiny (default), stories110m or qwen3-0.6b",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    from jax_ane import models
+    from jax_ane.doctor.examine import examine
+
+    report = examine(models.preset(args.model), notice)
+    result(report.to_json() if args.json else str(report))
+    if not report.ok:
+        raise RuntimeError("this machine has a problem, which the report describes.")

@@ -1,0 +1,1 @@
+"""What `jax-ane doctor` finds out about this machine."""

@@ -1,0 +1,125 @@
+"""Opens the device, runs training kernels and probes on it, and writes down what happens, failures included."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+import jax_ane as ane
+from jax_ane import _runtime, models
+from jax_ane._native import hardware
+from jax_ane.doctor import probes
+from jax_ane.doctor.report import Finding, Report
+from jax_ane.models import blocks
+from jax_ane.models.params import param_shapes
+from jax_ane.testing import check_grads
+
+_MAX_SEQ_LEN = 256
+_OPENING_ERRORS = (ValueError, RuntimeError, ImportError)  # A bad setting, no device, or no BLAS.
+
+Notice = Callable[[str], None]
+
+
+def examine(config: models.Config, notice: Notice) -> Report:
+    """Checks the kernels that train a model of this architecture. `notice` hears what is about to happen."""
+    versions = {name: importlib.metadata.version(name) for name in ("jax-ane", "jax", "jaxlib")}
+    system = f"{platform.system()} {platform.release()}"
+    report = Report(platform.machine(), system, {**versions, "python": platform.python_version()})
+    try:
+        root = os.fsencode(_runtime._system_root())
+        is_mac = sys.platform == "darwin" or bool(root)
+        if is_mac:
+            report.processor, report.os = hardware.identify(root)
+            reasons = hardware.survey_routes(root)
+            report.routes = [Finding(name, "unavailable", reason) for name, reason in reasons.items() if reason]
+        device = _runtime.device()
+        report.device, report.chip = device.name, device.chip
+        if device.name == "ane":
+            raw = hardware.open_engine(root)
+            report.route = raw.routes[0]
+        else:
+            raw = hardware.open_emulator(device.chip, os.fsencode(_runtime._openblas_path()))
+    except _OPENING_ERRORS as error:
+        report.problems.append(f"No device opens: {error}")
+        return report
+    if is_mac and device.name != "ane" and os.environ.get("JAX_ANE_DEVICE") != "emulator":
+        report.problems.append(f"Kernels run on {device.description}.")
+
+    for name, (block, arguments) in _kernels(config).items():
+        notice(f"Checking {name}.")
+        report.kernels.append(finding := _check_kernel(name, block, arguments))
+        if finding.outcome != "ok":
+            report.problems.append(f"The {name} kernel does not work on this device.")
+
+    notice("Probing the disputed constraints.")
+    prober = _Prober(raw, _runtime._backoff_seconds() if device.name == "ane" else 0, notice)
+    simplest = [dataclasses.replace(prober.run(probes.simplest(), i), name=name) for i, name in enumerate(raw.routes)]
+    if device.name == "ane":
+        report.routes = simplest + report.routes
+    if working := [i for i, finding in enumerate(simplest) if finding.outcome == "ok"]:
+        report.route = report.route and raw.routes[working[0]]
+        report.probes = [prober.run(probe, working[0]) for probe in probes.disputed()]
+    return report
+
+
+def _kernels(config: models.Config) -> dict[str, tuple[Callable[..., jax.Array], tuple[Any, np.ndarray]]]:
+    random = np.random.default_rng(0)
+
+    def weight(leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+        """Unlike a new model's, these gains differ from one and these attention scores from zero."""
+        values = random.standard_normal(leaf.shape, np.float32)
+        return 1 + 0.3 * values if leaf.ndim == 1 else values * config.dim**-0.5
+
+    params = jax.tree.map(weight, param_shapes(dataclasses.replace(config, n_layers=1)))
+    [layer] = params["layers"]
+    x = random.standard_normal((1, min(config.context_len, _MAX_SEQ_LEN), config.dim), np.float32)
+    table = {
+        "attention": (blocks.attention, layer["attention"]),
+        "feed-forward": (blocks.feed_forward, layer["feed_forward"]),
+        "classifier": (blocks.classifier, {"norm": params["final_norm"], "rows": params["embedding"]}),
+    }
+    return {name: (functools.partial(block, config), (weights, x)) for name, (block, weights) in table.items()}
+
+
+def _check_kernel(name: str, block: Callable[..., jax.Array], arguments: tuple[Any, ...]) -> Finding:
+    before = ane.stats()
+    try:
+        errors = check_grads(jax.jit(ane.kernel(block)), jax.jit(block), arguments).errors
+    except AssertionError as table:
+        return Finding(name, "wrong", str(table))
+    except (RuntimeError, ValueError) as error:
+        return Finding(name, "failed", str(error))
+    if fallbacks := (ane.stats() - before).fallbacks:
+        return Finding(name, "failed", f"{fallbacks} calls ran on the CPU; JAX_ANE_DEVICE=ane puts the reason here")
+    value = errors.pop("value")
+    return Finding(name, "ok", f"relative error {value:.1e}, and at most {max(errors.values()):.1e} in gradients")
+
+
+class _Prober:
+    """Runs probes, and after a failure leaves the system's compiler service time to recover."""
+
+    def __init__(self, device: hardware.RawDevice, backoff_seconds: float, notice: Notice) -> None:
+        self._device, self._backoff_seconds, self._notice = device, backoff_seconds, notice
+        self._pause_seconds = 0.0
+
+    def run(self, probe: probes.Probe, route: int) -> Finding:
+        if self._pause_seconds:
+            self._notice(f"A probe was refused; pausing {self._pause_seconds:g} s for the compiler service.")
+            time.sleep(self._pause_seconds)
+        self._pause_seconds = 0.0
+        try:
+            error = probe.error_on(self._device, route)
+        except RuntimeError as refusal:
+            self._pause_seconds = self._backoff_seconds
+            return Finding(probe.name, "failed", str(refusal))
+        if error <= probe.tolerance:
+            return Finding(probe.name, "ok")
+        return Finding(probe.name, "wrong", f"relative error {error:.1e}")

@@ -1,0 +1,109 @@
+"""The doctor's findings, in a form that can be pasted in public."""
+
+import contextlib
+import dataclasses
+import getpass
+import json
+import os
+import platform
+import re
+import tempfile
+import textwrap
+
+_WIDTH = 120
+
+
+@dataclasses.dataclass
+class Finding:
+    """One line of the report.
+
+    Attributes:
+      outcome: "ok", "wrong" (it ran, with other results than it should), "failed" or "unavailable".
+      detail: Other people's text, in part.
+    """
+
+    name: str
+    outcome: str
+    detail: str = ""
+
+
+@dataclasses.dataclass
+class Report:
+    """What was found. The lists stay empty, and the device's facts None, if the examination did not get that far.
+
+    Attributes:
+      device: "ane" or "emulator".
+      chip: The chip whose rules the programs obey.
+      route: The best one that works, or else the best that opens.
+      problems: Why `ok` is false. A probe is never among them: programs are written to do without what it tries.
+    """
+
+    processor: str
+    os: str
+    versions: dict[str, str]
+    device: str | None = None
+    chip: str | None = None
+    route: str | None = None
+    routes: list[Finding] = dataclasses.field(default_factory=list)
+    kernels: list[Finding] = dataclasses.field(default_factory=list)
+    probes: list[Finding] = dataclasses.field(default_factory=list)
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def to_json(self) -> str:
+        return json.dumps({"ok": self.ok, **dataclasses.asdict(self._anonymous())}, indent=2)
+
+    def __str__(self) -> str:
+        report = self._anonymous()
+        facts = {
+            "processor": report.processor,
+            "os": report.os,
+            "versions": ", ".join(f"{name} {version}" for name, version in report.versions.items()),
+            "device": f"{report.device} (chip {report.chip})" if report.device else "none",
+            "route": report.route or "none",
+        }
+        lines = [f"{name:10} {fact}" for name, fact in facts.items()]
+        whose = "the Neural Engine" if report.device == "ane" else "the emulator, which only imitates reports"
+        for title, findings in [
+            ("Routes to the Neural Engine", report.routes),
+            ("Kernels, forward and backward, against float32", report.kernels),
+            (f"Disputed constraints on {whose} (any outcome is normal)", report.probes),
+        ]:
+            lines += ["", title] * bool(findings)
+            lines += [_wrap(f"  {f.outcome:12}", f.name + (f.detail and f": {f.detail}")) for f in findings]
+        lines += ["", "Everything that training needs works." if report.ok else "Problems"]
+        return "\n".join(lines + [_wrap("  - ", problem) for problem in report.problems])
+
+    def _anonymous(self) -> "Report":
+        def clean(findings: list[Finding]) -> list[Finding]:
+            return [dataclasses.replace(finding, detail=anonymize(finding.detail)) for finding in findings]
+
+        return dataclasses.replace(
+            self,
+            routes=clean(self.routes),
+            kernels=clean(self.kernels),
+            probes=clean(self.probes),
+            problems=[anonymize(problem) for problem in self.problems],
+        )
+
+
+def anonymize(text: str) -> str:
+    """Replaces this user's folders, name and host name, wherever they stand as whole words."""
+    folders = {tempfile.gettempdir(): "$TMPDIR", os.path.expanduser("~"): "~"}
+    private = {form(path).rstrip("/"): mark for path, mark in folders.items() for form in (str, os.path.realpath)}
+    private |= dict.fromkeys([platform.node(), platform.node().partition(".")[0]], "<host>")
+    with contextlib.suppress(KeyError, OSError):  # A process need not have a user's name.
+        private[getpass.getuser()] = "<user>"
+    longest_first = sorted(filter(None, private), key=len, reverse=True)
+    pattern = rf"(?<![^\W_])({'|'.join(map(re.escape, longest_first))})(?![^\W_])"
+    return re.sub(pattern, lambda match: private[match[0]], text)
+
+
+def _wrap(prefix: str, text: str) -> str:
+    indent = " " * len(prefix)
+    return textwrap.fill(
+        text, _WIDTH, initial_indent=prefix, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )

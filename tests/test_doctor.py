@@ -1,0 +1,84 @@
+"""`jax-ane doctor`, on this machine's device and on imitated Macs in good and bad health."""
+
+import json
+
+import jax
+import pytest
+import standin
+
+from jax_ane import _runtime
+from jax_ane.cli import main
+from jax_ane.doctor import report
+
+
+def outcomes(findings):
+    return {finding["name"]: finding["outcome"] for finding in findings}
+
+
+def examine(mac, status, *options, env=None, **settings):
+    mac.run(f"from jax_ane.cli import main\nassert main({['doctor', *options]}) == {status}", env=env, **settings)
+    return mac.last.stdout
+
+
+def test_this_machine_is_healthy(capsys):
+    assert main(["doctor", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["ok"] is True and found["device"] == _runtime.device().name
+    assert found["versions"]["jax"] == jax.__version__
+    assert outcomes(found["kernels"]) == dict.fromkeys(["attention", "feed-forward", "classifier"], "ok")
+    if found["device"] == "emulator" and found["chip"] == "portable":
+        # Its hazards, and nothing else: so each probe is right where a device allows it.
+        spoiled = {name.split()[0] for name, outcome in outcomes(found["probes"]).items() if outcome != "ok"}
+        assert spoiled == {"C3", "C12", "C13", "C14", "subnormals"}
+
+
+def test_a_bad_setting_is_a_problem_in_the_report(capsys, monkeypatch):
+    monkeypatch.setattr(_runtime, "_registered", False)
+    monkeypatch.setenv("JAX_ANE_ROUTE", "scenic")
+    assert main(["doctor"]) == 1
+    output = " ".join(capsys.readouterr().out.split())
+    assert "JAX_ANE_ROUTE must be one of auto, in-memory, e5rt" in output and f"jax {jax.__version__}" in output
+
+
+def test_personal_data_is_taken_out(monkeypatch):
+    monkeypatch.setenv("HOME", "/Users/zoë b")
+    monkeypatch.setenv("LOGNAME", "an")
+    monkeypatch.setattr(report.platform, "node", lambda: "Studio-3.local")
+    text = "cannot write /Users/zoë b/x.mil or /Volumes/an_disk/an on Studio-3.local (Studio-3): ane failed"
+    clean = "cannot write ~/x.mil or /Volumes/<user>_disk/<user> on <host> (<host>): ane failed"
+    findings = {key: [report.Finding("x", "failed", text)] for key in ("routes", "kernels", "probes")}
+    whole = report.Report("arm64", "macOS", {}, problems=[text], **findings)
+    assert report.anonymize(text) == clean
+    assert str(whole).count(clean) == whole.to_json().count(clean) == 4
+
+
+def test_it_says_why_no_device_opens(tmp_path):
+    mac = standin.Mac(tmp_path)
+    mac.remove("Espresso")
+    output = examine(mac, 1, env={"HOME": str(tmp_path)}, missing_class="_ANERequest")
+    output = " ".join(output.split())
+    for text in ("Apple M4 Pro", "macOS 15.5", "device none", "_ANERequest is missing", "/System/Library/Private"):
+        assert text in output
+    assert str(tmp_path) not in output
+
+
+@pytest.mark.slow
+def test_it_finds_a_macs_quirks_which_are_no_problem(tmp_path):
+    quirks = {"refuse_compile": "cast,dialect_1.0", "equal_surfaces": 1}
+    found = json.loads(examine(standin.Mac(tmp_path), 0, "--json", **quirks))
+    assert (found["ok"], found["device"], found["chip"], found["route"]) == (True, "ane", "m4", "in-memory")
+    assert outcomes(found["routes"]) == {"in-memory": "ok", "e5rt": "ok"}
+    probes = outcomes(found["probes"])
+    assert {"C1", "C7", "the"} <= {name.split()[0] for name, outcome in probes.items() if outcome == "failed"}
+    assert probes["C14 a contraction of 12"] == "ok" and probes["C13 sums above 32768"] == "wrong"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "device", "problem"),
+    [({"zeros": "any"}, "ane", "does not work"), ({"virtual_machine": 1}, "emulator", "virtual machine")],
+)
+def test_a_mac_that_trains_on_its_cpu_is_not_ok(tmp_path, settings, device, problem):
+    found = json.loads(examine(standin.Mac(tmp_path), 1, "--json", env={"JAX_ANE_DEVICE": "auto"}, **settings))
+    assert (found["ok"], found["device"]) == (False, device) and problem in found["problems"][0]
+    assert "ok" not in outcomes(found["routes"]).values()
