@@ -10,7 +10,7 @@ import pytest
 import standin
 from cases import CASES
 
-QUICK_CASES = ["product 17x33", "gated recurrence"]
+QUICK_CASES = ["product 17x33", "stack and pad"]  # The training run adds attention, SwiGLU and the classifier.
 
 KERNELS = """
 import jax
@@ -32,7 +32,8 @@ TRAIN = """
 import jax_ane as ane
 from jax_ane.cli import main
 
-assert main("train --out {out} --steps 6 --warmup 1 --batch 2 --seq-len 16".split()) == 0
+options = "--steps 6 --warmup 1 --batch 2 --seq-len 16 --sample-tokens 0 --eval-tokens 32"
+assert main(["train", "--out", {out!r}, *options.split()]) == 0
 assert ane.stats().fallbacks == 0
 """
 
@@ -44,10 +45,21 @@ def mac(tmp_path):
     return standin.Mac(tmp_path)
 
 
-def run_on(mac, route, script):
-    counts = mac.run(script, env={"JAX_ANE_ROUTE": route}, timeout=900)
-    assert counts["e5rt_evaluations"] == (counts["evaluations"] if route == "e5rt" else 0)
-    return counts
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Runs a script on a route. XLA's executables do not depend on the route, so the scripts share them."""
+    shared = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("xla")),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "XLA_FLAGS": "--xla_backend_optimization_level=0",
+    }
+
+    def run(mac, route, script, **env):
+        counts = mac.run(script, env={"JAX_ANE_ROUTE": route, **shared, **env}, timeout=900)
+        assert counts["e5rt_evaluations"] == (counts["evaluations"] if route == "e5rt" else 0)
+        return counts
+
+    return run
 
 
 def losses(folder):
@@ -55,8 +67,8 @@ def losses(folder):
 
 
 @on_both_routes
-def test_kernels_are_right_and_a_model_learns(mac, route):
-    counts = run_on(mac, route, KERNELS.format(names=QUICK_CASES) + TRAIN.format(out="run"))
+def test_kernels_are_right_and_a_model_learns(run, mac, route):
+    counts = run(mac, route, KERNELS.format(names=QUICK_CASES) + TRAIN.format(out="run"))
     first, *_, last = losses(mac.folder / "run")
     assert abs(first - np.log(256)) < 0.2 and last < first - 0.5
     # Each step has five blocks to run both ways, and dW products of two layers' 147,456 weights for Accelerate.
@@ -65,14 +77,14 @@ def test_kernels_are_right_and_a_model_learns(mac, route):
 
 @pytest.mark.slow
 @on_both_routes
-def test_all_other_kernels_are_right(mac, route):
-    run_on(mac, route, KERNELS.format(names=[name for name in CASES if name not in QUICK_CASES]))
+def test_all_other_kernels_are_right(run, mac, route):
+    run(mac, route, KERNELS.format(names=[name for name in CASES if name not in QUICK_CASES]))
 
 
 @pytest.mark.slow
-def test_both_routes_train_to_the_emulators_bits(mac):
+def test_both_routes_train_to_the_emulators_bits(run, mac):
     emulator = {"JAX_ANE_DEVICE": "emulator", "JAX_ANE_CHIP": standin.CHIP}
-    assert mac.run(TRAIN.format(out="emulator"), env=emulator)["evaluations"] == 0
+    assert run(mac, "auto", TRAIN.format(out="emulator"), **emulator)["evaluations"] == 0
     for route in standin.ROUTES:
-        run_on(mac, route, TRAIN.format(out=route))
+        run(mac, route, TRAIN.format(out=route))
         assert losses(mac.folder / route) == losses(mac.folder / "emulator")
