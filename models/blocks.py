@@ -59,9 +59,10 @@ def _mix(config: Config, w: Params, q: jax.Array, k: jax.Array, v: jax.Array, vi
     """Lets each of T queries average the S values that the [T, S] mask shows it, and projects to [B, T, D]."""
     batch, length = q.shape[:2]
     q = q.reshape(batch, length, config.n_kv_heads, -1, config.head_dim) * config.head_dim**-0.5
-    scores = jnp.einsum("btkge,bske->bkgts", q, k)
+    # In this order of axes neither product's [T, S] side needs a transpose.
+    scores = jnp.einsum("bkgte,bske->bkgts", jnp.moveaxis(q, 1, 3), k)
     probabilities = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf), axis=-1)
-    mixed = jnp.einsum("bkgts,bske->btkge", probabilities, v)
+    mixed = jnp.moveaxis(jnp.einsum("bkgts,bske->bkgte", probabilities, v), 3, 1)
     return mixed.reshape(batch, length, -1) @ w["wo"]
 
 

@@ -110,7 +110,7 @@ def test_conversions_measure_their_source(count, size):
 @pytest.mark.parametrize("seed", range(40))
 def test_gemm_matches_numpy(seed):
     rng = np.random.default_rng(seed)
-    m, k, n = rng.choice([1, 4, 5, 33, 300, 1100], 3)
+    m, k, n = rng.choice([1, 4, 5, 13, 33, 300, 1100], 3)
 
     def operand(rows, columns):
         array = rng.integers(-4, 5, (rows + 3, columns + 3)).astype(rng.choice([np.float16, np.float32]))

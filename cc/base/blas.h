@@ -22,8 +22,7 @@ struct Matrix {
   const Half* halves = nullptr;
   size_t stride = 0;
   bool transposed = false;
-  // Replaces the IEEE conversion of `halves`, for callers that imitate other arithmetic.
-  void (*widen)(const Half* from, float* to, size_t count) = nullptr;
+  Reading reading = Reading::kIeee;  // Of `halves`.
 };
 
 // c[m, n] = alpha * a[m, k] @ b[k, n], or `+=` with `accumulate`. A transposed `a` is stored as [k, m], and a

@@ -1,4 +1,11 @@
-// The kernels of blas.cc, for products of a few rows.
+// The kernels of blas.cc.
+
+void Widen(const Half* from, float* to, size_t count, Reading reading) {
+  size_t i = 0;
+#pragma GCC unroll 4
+  for (; i + kLanes <= count; i += kLanes) Store(Read(Load(from + i), reading), to + i);
+  if (i < count) StoreFirst(Read(LoadFirst(from + i, count - i), reading), to + i, count - i);
+}
 
 float Dot(const float* a, const float* b, size_t count) {
   Floats sums[4] = {};

@@ -108,6 +108,13 @@ ANE_INLINE void StoreFirst(Floats x, T* to, size_t count) {
   std::memcpy(to, lanes, count * sizeof(T));
 }
 
+// What a widened float16 means.
+ANE_INLINE Floats Read(Floats x, Reading reading) {
+  if (reading == Reading::kIeee) return x;
+  x = Min(x, Splat(std::numeric_limits<float>::infinity()));
+  return reading == Reading::kFlushed ? FromBits(Bits(x) & (Abs(x) >= kHalfMinNormal)) : x;
+}
+
 ANE_INLINE float SumOfLanes(Floats x) {
   float sum = 0;
   for (size_t i = 0; i < kLanes; ++i) sum += x[i];

@@ -2,7 +2,6 @@
 
 #include <cstring>
 #include <limits>
-#include <type_traits>
 
 #include "base/buffer.h"
 #include "base/parallel.h"
@@ -152,9 +151,7 @@ class Executor {
     for (size_t i = 0; i < c.batch.count(); ++i) {
       Product product{c.rows.size, c.columns.size, a.columns.size, a.At(buffers_[step.a.buffer], i),
                       b.At(buffers_[step.b.buffer], i)};
-      if constexpr (std::is_same_v<T, Half>) {
-        product.a.widen = product.b.widen = flush ? kernels_.load_flushed : kernels_.load;
-      }
+      product.a.reading = product.b.reading = flush ? Reading::kFlushed : Reading::kEngine;
       products.push_back(product);
     }
     // The BLAS shows only whole sums, so a partial sum that passes the ceiling and comes back goes unnoticed

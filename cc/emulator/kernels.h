@@ -51,8 +51,6 @@ struct Kernels {
   static const Kernels& Get();
 
   void (*load)(const T* from, float* to, size_t count);
-  // As `load`, with float16's subnormals flushed to zero.
-  void (*load_flushed)(const T* from, float* to, size_t count);
   void (*store)(const float* from, T* to, size_t count);
   // As `store`, but magnitudes below `floor` become zero, and those from `ceiling` on become infinite.
   void (*store_sums)(const float* from, T* to, size_t count, float floor, float ceiling);

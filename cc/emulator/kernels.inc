@@ -128,18 +128,13 @@ void Apply(Function function, const float* x, const float* y, const float* z, fl
   kTable[static_cast<size_t>(function)](x, y, z, p, to, count);
 }
 
-template <class T, bool kFlush>
-ANE_INLINE Floats AsOperand(Floats x) {
-  if constexpr (kEngine<T>) x = Min(x, Splat(kInfinity));
-  return kFlush ? Where(~(Abs(x) < kHalfMinNormal), x) : x;
-}
-
-template <class T, bool kFlush>
+template <class T>
 void LoadAll(const T* from, float* to, size_t count) {
+  constexpr Reading kReading = kEngine<T> ? Reading::kEngine : Reading::kIeee;
   size_t i = 0;
 #pragma GCC unroll 4
-  for (; i + kLanes <= count; i += kLanes) Store(AsOperand<T, kFlush>(Load(from + i)), to + i);
-  if (i < count) StoreFirst(AsOperand<T, kFlush>(LoadFirst(from + i, count - i)), to + i, count - i);
+  for (; i + kLanes <= count; i += kLanes) Store(Read(Load(from + i), kReading), to + i);
+  if (i < count) StoreFirst(Read(LoadFirst(from + i, count - i), kReading), to + i, count - i);
 }
 
 template <class T, bool kLimited>
@@ -218,7 +213,7 @@ constexpr Kernels<T> kKernels = {};
 
 template <class T, size_t... kFunctions>
 constexpr Kernels<T> kKernels<T, std::index_sequence<kFunctions...>> = {
-    LoadAll<T, false>,       LoadAll<T, true>, StoreAll<T>, StoreLimited<T, true>,
+    LoadAll<T>, StoreAll<T>, StoreLimited<T, true>,
     Apply<T, kFunctions...>, Reduce<T>,        Softmax<T>,
 };
 

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/pages.h"
 #include "python/dispatcher.h"
 #include "runtime/calls.h"
 #include "xla/ffi/api/ffi.h"
@@ -69,7 +70,11 @@ ffi::Future Enqueue(Lane& lane, const char* what, std::string_view name, ffi::Re
   const ffi::Error error = Guarded(title, [&] {
     std::vector<Array> operands, results;
     for (size_t i = 0; i < args.size(); ++i) operands.push_back(Borrow(Unwrap(args.get<ffi::AnyBuffer>(i))));
-    for (size_t i = 0; i < rets.size(); ++i) results.push_back(Borrow(*Unwrap(rets.get<ffi::AnyBuffer>(i))));
+    for (size_t i = 0; i < rets.size(); ++i) {
+      const ffi::AnyBuffer result = *Unwrap(rets.get<ffi::AnyBuffer>(i));
+      ExpectToFill(result.untyped_data(), result.size_bytes());
+      results.push_back(Borrow(result));
+    }
     lane.Submit([promise, subject = title(), call = make(), operands = std::move(operands),
                  results = std::move(results), queued = Clock::now()]() mutable {
       const Clock::time_point started = Clock::now();

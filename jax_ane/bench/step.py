@@ -14,9 +14,9 @@ import numpy as np
 
 import jax_ane as ane
 from jax_ane import _native, models
-from jax_ane._api import WeightGrads
 from jax_ane._runtime import Stats
 from jax_ane.bench.timeline import Timeline, record
+from jax_ane.models.transformer import WeightGrads
 from jax_ane.training.settings import Settings
 from jax_ane.training.update import Update, init_state, make_update
 
@@ -92,11 +92,11 @@ def measure(
         "update_split_ms": real.split_ms(),
         "dispatches": (counts.dispatches - counts.retries) / runs,
         "retries": counts.retries / runs,
-        "probes": getattr(ane.stats() - start, "probes", 0),
+        "probes": (ane.stats() - start).probes,
         "fallbacks": (counts.fallbacks + counts.nonfinite_calls) / runs,
         "weight_bytes_per_param": counts.weight_bytes_staged / runs / models.param_count(config),
         "activation_mb": counts.activation_bytes_moved / runs / 1e6,
-        "device_flop_share": None,
+        "device_flop_share": ane.explain(update, trainer.state, trainer.draw()).device_flop_share,
         # Read now, since plain JAX and the null device's surfaces would raise it.
         "peak_memory_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT_BYTES / 1e9,
         "plain_ms": None,

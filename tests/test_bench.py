@@ -1,0 +1,81 @@
+"""`jax-ane bench`. These tests check counts and bookkeeping, never speed."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jax_ane as ane
+from jax_ane import cli, models
+from jax_ane.bench import step
+from jax_ane.bench.timeline import Span, Timeline
+
+
+def test_step_reports_counts_splits_and_a_trace(tmp_path, capsys):
+    trace = tmp_path / "trace.json"
+    flags = f"bench step --model tiny --batch 2 --seq-len 32 --accum 2 --runs 1 --no-plain --json --trace {trace}"
+    assert cli.main(flags.split()) == 0
+    figures = json.loads(capsys.readouterr().out)
+
+    assert figures["device"] == ane.device().name
+    assert figures["dispatches"] == 2 * (4 * models.preset("tiny").n_layers + 2)
+    assert 2 <= figures["weight_bytes_per_param"] <= 2.1
+    assert figures["device_flop_share"] >= 0.99
+    assert figures["fallbacks"] == 0 and 0 < figures["dw_hidden_share"] <= 1
+    for name in ("update", "host"):
+        split = figures[f"{name}_split_ms"]
+        assert min(split.values()) > 0 and sum(split.values()) == pytest.approx(figures[f"{name}_ms"])
+
+    events = json.loads(trace.read_text())["traceEvents"]
+    for pid in (1, 2, 3):
+        kinds = [event["cat"] for event in events if event["pid"] == pid and event["ph"] == "X"]
+        assert kinds.count("device") == figures["dispatches"] + (figures["retries"] if pid == 1 else 0)
+
+
+@pytest.mark.slow
+def test_step_in_words_with_weight_gradients_on_the_device(capsys):
+    assert cli.main("bench step --model tiny --seq-len 32 --runs 1 --weight-grads ane".split()) == 0
+    out = capsys.readouterr().out
+    assert ane.device().name in out and "null device" in out and "Plain JAX" in out
+    assert "dW 0.0" in out and "dW hidden" not in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model huge", "huge"),
+        ("--model tiny --batch 0", "--batch"),
+        ("--model tiny --runs 0", "--runs"),
+        ("--batch 1000000", "memory"),
+        ("--model tiny --trace missing/trace.json", "missing/trace.json"),
+    ],
+)
+def test_step_refuses_before_it_runs(flags, message, capsys):
+    before = ane.stats()
+    assert cli.main(f"bench step {flags}".split()) == 1
+    assert message in capsys.readouterr().err and ane.stats() == before
+
+
+def test_the_null_device_moves_the_same_bytes_and_leaves_no_trace():
+    x, w = np.random.default_rng(0).standard_normal((2, 40, 40), np.float32)
+    gradients = jax.jit(jax.grad(lambda x, w: ane.matmul(x, w).sum(), (0, 1)))
+
+    def run():
+        before = ane.stats()
+        results = np.array(gradients(x, w))
+        spent = ane.stats() - before
+        return results, (spent.dispatches, spent.weight_bytes_staged, spent.activation_bytes_moved)
+
+    expected, counts = run()
+    with step._null_device():
+        results, null_counts = run()
+    assert null_counts == counts and np.all(np.isfinite(results)) and not np.allclose(results, expected)
+    np.testing.assert_array_equal(run()[0], expected)
+
+
+def test_overlapping_work_counts_once():
+    spans = [("queued", 1, 2), ("call", 2, 7), ("staging", 2, 3), ("device", 3, 6), ("call", 4, 8), ("dW", 4, 8)]
+    timeline = Timeline(10, 0, [Span(kind, kind, 0, begin, end) for kind, begin, end in spans])
+    assert timeline.split_ms() == {"device": 3000, "staging": 1000, "dw": 2000, "waiting": 1000, "xla": 3000}
+    assert timeline.hidden_share("dW") == 0.5
