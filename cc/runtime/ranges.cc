@@ -82,7 +82,9 @@ Magnitude Apply(const RangeValue& value, const std::vector<Magnitude>& known) {
 
 int WeightExponent(Magnitude magnitude) {
   if (magnitude.peak == 0 || (magnitude.rms >= 0x1p-9 && magnitude.peak <= 0x1p6)) return 0;
-  return std::max(std::ilogb(magnitude.rms) + 4, std::ilogb(magnitude.peak) - 10);
+  // Small weights rise to an rms of 1/16. Large ones come down only to 64, or a mask could not be scaled back.
+  const int peak = std::ilogb(magnitude.peak);
+  return std::max(peak - 10, std::min(std::ilogb(magnitude.rms) + 4, std::max(peak - 5, 0)));
 }
 
 Ranges::Ranges(const Plan& plan)
