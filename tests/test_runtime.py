@@ -70,10 +70,10 @@ class HalfProduct:
         values = [
             (OBSERVED, 0, 0, [], exponent(0), 0),  # x
             (OBSERVED, 0, 0, [], exponent(1), -1),  # w
-            (CONTRACTION, 0, self.gain, [0, 1], exponent(0, 1), 0),  # x @ w
+            (CONTRACTION, self.gain, self.gain, [0, 1], exponent(0, 1), 0),  # x @ w
             (SCALED, 0.5, 0.5, [2], exponent(0, 1), 0),  # y
             (OBSERVED, 0, 0, [], exponent(2), 2),  # dy
-            (CONTRACTION, 0, self.gain, [4, 1], exponent(2, 1), 2),  # dy @ w.T
+            (CONTRACTION, self.gain, self.gain, [4, 1], exponent(2, 1), 2),  # dy @ w.T
             (SCALED, 0.5, 0.5, [5], exponent(2, 1), 2),  # dx
         ]
         variables = [(exponent(), 0), (exponent(), 0), (exponent(), 1)]

@@ -20,7 +20,9 @@ struct Comfort {
 // that one row's bits do not depend on the other rows.
 constexpr Comfort kForward = {-4, 12, 4, -7};
 // Cotangents have long tails, and some chips flush subnormals inside a product.
-constexpr Comfort kCotangent = {11, 12, 1, 3};
+constexpr Comfort kCotangentProduct = {11, 12, 1, 1};
+// Elsewhere subnormals are kept, and room for a wrong estimate is worth more.
+constexpr Comfort kCotangent = {9, 10, 1, -4};
 
 constexpr int kMaxAttempts = 12;
 constexpr int kMaxRefinements = 3;  // Attempts after which an underflow is no reason to try again.
@@ -46,6 +48,14 @@ bool IsConstant(const Plan& plan, const RangeValue& value) {
   return value.rule == Rule::kFixed && value.operands.empty();
 }
 
+Comfort ComfortOf(const Plan& plan, int variable) {
+  if (variable < 0 || !plan.variables[variable].is_cotangent) return kForward;
+  const auto is_product = [&](const RangeValue& x) {
+    return x.variable == variable && x.rule == Rule::kContraction;
+  };
+  return std::ranges::any_of(plan.values, is_product) ? kCotangentProduct : kCotangent;
+}
+
 // Treats the operands as independent, with a few large elements each.
 Magnitude Apply(const RangeValue& value, const std::vector<Magnitude>& known) {
   if (value.operands.empty()) return {value.peak, value.rms};
@@ -66,7 +76,7 @@ Magnitude Apply(const RangeValue& value, const std::vector<Magnitude>& known) {
     case Rule::kProduct:
       return {std::sqrt(crossed * a.peak * b.peak), a.rms * b.rms};
     case Rule::kContraction:
-      return {std::max(value.rms * std::min(a.peak * b.rms, a.rms * b.peak),
+      return {std::max(value.peak * std::min(a.peak * b.rms, a.rms * b.peak),
                        std::sqrt(crossed * a.peak * b.peak)),
               value.rms * a.rms * b.rms};
     case Rule::kPower:
@@ -82,7 +92,8 @@ Magnitude Apply(const RangeValue& value, const std::vector<Magnitude>& known) {
 
 int WeightExponent(Magnitude magnitude) {
   if (magnitude.peak == 0 || (magnitude.rms >= 0x1p-9 && magnitude.peak <= 0x1p6)) return 0;
-  // Small weights rise to an rms of 1/16. Large ones come down only to 64, or a mask could not be scaled back.
+  // Small weights rise to an rms of 1/16. Large ones come down only to 64, or a mask could not be scaled
+  // back.
   const int peak = std::ilogb(magnitude.peak);
   return std::max(peak - 10, std::min(std::ilogb(magnitude.rms) + 4, std::max(peak - 5, 0)));
 }
@@ -128,7 +139,7 @@ void Ranges::ChooseVariables(const Phase& phase) {
   for (int i = 0; i < std::ssize(magnitudes_); ++i) Estimate(i);
   for (int variable : phase.variables) {
     const RangeVariable& choice = plan_->variables[variable];
-    const Comfort comfort = choice.is_cotangent ? kCotangent : kForward;
+    const Comfort comfort = ComfortOf(*plan_, variable);
     variables_[variable] = Evaluate(choice.preferred);
     // Staying below `high` comes first, then reaching `low`, and then moving as little as possible.
     int least = std::numeric_limits<int>::min(), most = 0;
@@ -186,9 +197,7 @@ Ranges::Verdict Ranges::Review(const Phase& phase, std::span<const Peak> peaks) 
       spoilt[i] = std::isinf(found->second);
       next.measured_peaks_[i] =
           std::ldexp(spoilt[i] ? kOverflowGuess << attempts_ : found->second, ExponentOf(i));
-      const bool is_cotangent = value.variable >= 0 && plan_->variables[value.variable].is_cotangent;
-      if (found->second > 0 &&
-          std::log2(found->second) < (is_cotangent ? kCotangent : kForward).retry_below) {
+      if (found->second > 0 && std::log2(found->second) < ComfortOf(*plan_, value.variable).retry_below) {
         underflowed.push_back(i);
       }
     }

@@ -300,7 +300,9 @@ class _Scaler:
         length = a.node.shape[-2 if node.attribute[0] else -1]
         product = self.g.like(node, [a.node, b.node])
         exponent = a.exponent.plus(b.exponent)
-        result = self._value(product, exponent, Rule.CONTRACTION, [a, b], rms=length**0.5, may_overflow=True)
+        # Activations and their cotangents are correlated, and peak in the same rows. Weights are neither.
+        excess = 4 if self.is_cotangent and self.fixed.isdisjoint((a.value, b.value)) else 1
+        result = self._value(product, exponent, Rule.CONTRACTION, [a, b], excess * length**0.5, length**0.5, True)
         self.result.sums[product] = result.value
         self.feeding.add(self._owner(exponent))
         return result
@@ -333,9 +335,9 @@ class _Scaler:
             return self._value(self.g.like(node, [x.node]), x.exponent, Rule.SCALED, [x])
         if not self._is_steered(x.exponent):
             x = self._renew(x, self.is_cotangent)
-        # Cotangents have mixed signs. Forward sums are mostly of squares and exponentials.
+        # Cotangents have mixed signs, though seldom independent ones. Forward sums are mostly of squares and exponentials.
         count = x.node.size / node.size
-        growth = count**0.5 if self.is_cotangent else min(count, 32 * count**0.5)
+        growth = 3 * count**0.5 if self.is_cotangent else min(count, 32 * count**0.5)
         total = self.g.like(node, [x.node])
         self.result.sums[total] = len(self.result.values)
         return self._value(total, x.exponent, Rule.SCALED, [x], max(1, growth / 4), growth, may_overflow=True)
