@@ -10,7 +10,7 @@ find_package(Threads REQUIRED)
 
 # Everything but cc/python is plain C++ that knows neither Python nor XLA.
 file(GLOB_RECURSE CORE_SOURCES CONFIGURE_DEPENDS cc/*.cc)
-list(FILTER CORE_SOURCES EXCLUDE REGEX "/cc/python/[^/]*$")
+list(FILTER CORE_SOURCES EXCLUDE REGEX "/cc/(python/[^/]*|bridge/c_api.cc)$")
 add_library(jax_ane_core STATIC ${CORE_SOURCES})
 target_include_directories(jax_ane_core PUBLIC cc)
 # GCC 12 reports overlapping copies in sound std::string code (its bug 105329).
@@ -36,3 +36,9 @@ set_source_files_properties(cc/python/module.cc PROPERTIES COMPILE_DEFINITIONS A
 target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(_native PRIVATE jax_ane_core)
 install(TARGETS _native LIBRARY DESTINATION jax_ane)
+
+# For C programs: a second link of the same core.
+add_library(jax_ane SHARED cc/bridge/c_api.cc)
+target_link_libraries(jax_ane PRIVATE jax_ane_core)
+install(TARGETS jax_ane LIBRARY DESTINATION jax_ane/lib)
+install(FILES cc/bridge/include/jax_ane.h DESTINATION jax_ane/include)

@@ -3,17 +3,29 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["device", "explain", "kernel", "matmul", "models", "offload", "resident", "schedule", "stats", "testing"]
+__all__ = [
+    "device",
+    "explain",
+    "kernel",
+    "matmul",
+    "models",
+    "offload",
+    "resident",
+    "runtime",
+    "schedule",
+    "stats",
+    "testing",
+]
 
 if TYPE_CHECKING:
-    from jax_ane import models, testing
+    from jax_ane import models, runtime, testing
     from jax_ane._api import kernel, matmul, offload, schedule
     from jax_ane._explain import explain
     from jax_ane._resident import resident
     from jax_ane._runtime import device, stats
 else:
     # Names load on first use, so that `jax-ane --help` answers without importing JAX.
-    _SUBMODULES = ("models", "testing")
+    _SUBMODULES = ("models", "runtime", "testing")
     _HOMES = {
         "device": "_runtime",
         "explain": "_explain",

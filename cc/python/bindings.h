@@ -5,6 +5,7 @@
 
 namespace ane {
 
+void BindBridge(nanobind::module_ module);
 void BindEmulator(nanobind::module_ module);
 void BindHardware(nanobind::module_ module);
 void BindMil(nanobind::module_ module);

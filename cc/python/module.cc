@@ -5,5 +5,6 @@ NB_MODULE(_native, module) {
   ane::BindMil(module.def_submodule("mil", "Typed MIL programs: builder, parser, printer and checker."));
   ane::BindEmulator(module.def_submodule("emulator", "The emulator and its numeric routines, on NumPy arrays."));
   ane::BindHardware(module.def_submodule("hardware", "The machine, and devices with nothing in between."));
+  ane::BindBridge(module.def_submodule("bridge", "Programs and surfaces by handle."));
   ane::BindRuntime(module);
 }
