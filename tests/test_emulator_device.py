@@ -70,7 +70,7 @@ def test_a_program_from_another_project_runs(shared_data):
     rng = np.random.default_rng(0)
     x, w = rng.integers(-9, 9, (1, 4, 2)), rng.integers(-9, 9, (1, 6, 4))
     text = shared_data("mil/espresso/matmul.mil").read_text()
-    np.testing.assert_array_equal(run(text, {"x": x, "W": w})["y"], w @ x)
+    np.testing.assert_array_equal(run(text, {"x": x, "W": w}, "m4")["y"], w @ x)
 
 
 @pytest.mark.parametrize("scale", [1.0, 2.0**-3])

@@ -105,7 +105,7 @@ def test_special_values(kind, arguments, expected):
     arguments = {
         name: np.array(value, float) if isinstance(value, list) else value for name, value in arguments.items()
     }
-    np.testing.assert_array_equal(apply(kind, **arguments), np.array(expected, np.float16))
+    np.testing.assert_array_equal(apply(kind, "m4", **arguments), np.array(expected, np.float16))
 
 
 @pytest.mark.parametrize("place", [0, 77, 2999])
@@ -182,4 +182,4 @@ def test_int8_weights_between_float32_ports(scale):
     y = builder.op("conv", x=builder.op("cast", x=builder.input("x", x.shape, "fp32"), dtype="fp16"), weight=weight)
     builder.output("y", builder.op("cast", x=y, dtype="fp32"))
     expected = np.einsum("nchw,oc->nohw", x, (data[..., 0, 0] - 2.0) * np.reshape(scale, (-1, 1)))
-    np.testing.assert_array_equal(run(builder.text(), {"x": x}, weights=builder.weights())["y"], expected)
+    np.testing.assert_array_equal(run(builder.text(), {"x": x}, "m4", builder.weights())["y"], expected)

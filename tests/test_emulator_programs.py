@@ -123,7 +123,7 @@ class RandomProgram:
         return expected
 
 
-@pytest.mark.parametrize("chip", ["portable", "m5", "wide"])
+@pytest.mark.parametrize("chip", ["m4", "m5", "wide"])  # They sum any number of products (C14).
 @pytest.mark.parametrize(("sizes", "count"), [((1, 2, 3, 8, 17, 32), 150), ((33, 64, 96, 130), 15)])
 def test_random_programs_match_numpy_exactly(chip, sizes, count):
     for seed in range(count):

@@ -146,6 +146,7 @@ class Executor {
     const Matrices a(step.a), b(step.b), c(step.c);
     const bool flush = chip_ && chip_->flushes_subnormals;
     const float floor = flush ? kHalfMinNormal : 0;
+    const bool vanishes = chip_ && a.columns.size % chip_->contraction_multiple != 0;  // C14.
     const float ceiling = chip_ ? chip_->sum_limit : std::numeric_limits<float>::infinity();
     std::vector<Product> products;
     for (size_t i = 0; i < c.batch.count(); ++i) {
@@ -159,8 +160,9 @@ class Executor {
     blas_.Gemm(products, [&](const ProductTile& tile) {
       T* const to = buffers_[step.c.buffer] + c.batch.PositionOf(tile.product) + tile.column;
       for (size_t i = 0; i < tile.rows; ++i) {
-        kernels_.store_sums(tile.values + i * tile.columns, to + (tile.row + i) * c.rows.stride, tile.columns,
-                            floor, ceiling);
+        T* const row = to + (tile.row + i) * c.rows.stride;
+        kernels_.store_sums(tile.values + i * tile.columns, row, tile.columns, floor, ceiling);
+        if (vanishes) std::fill_n(row, tile.columns, T{0});
       }
     });
   }

@@ -202,6 +202,7 @@ Ladder::Climb Ladder::ClimbRoute(Candidate& candidate, size_t route) {
   std::ranges::stable_partition(order, is_known);
 
   Climb climb;
+  bool is_healthy = false;
   std::string last_reason;
   const auto note = [&](const Rung& rung, const std::string& reason) {
     climb.verdict.reasons +=
@@ -226,9 +227,9 @@ Ladder::Climb Ladder::ClimbRoute(Candidate& candidate, size_t route) {
     } catch (const DeviceError& error) {
       if (error.step == Step::kAllocate || error.kind == Kind::kTooManyCompiles) throw;
       note(*rung, error.what());
-      // What once proved itself is in no doubt, and a failure that is not the form's needs no other form.
       if (is_known(rung) || error.kind != Kind::kLasting) climb.is_news = false;
-      if (error.kind != Kind::kLasting) break;
+      // An error that nobody has reported counts as passing, and may yet be the form's fault.
+      if (error.kind != Kind::kLasting && !std::exchange(is_healthy, true) && !IsHealthy(route)) break;
     }
   }
   return climb;
@@ -236,15 +237,20 @@ Ladder::Climb Ladder::ClimbRoute(Candidate& candidate, size_t route) {
 
 bool Ladder::IsHealthy(size_t route) {
   const ProgramSource source = Canary();
-  try {
-    bool is_conclusive;
-    Candidate(*this, source, nullptr).Prove(kRungs[0], route, is_conclusive);
-    ailing_routes_.erase(route);
-    return true;
-  } catch (const DeviceError&) {
-    ailing_routes_.insert(route);
-    return false;
+  Candidate canary(*this, source, nullptr);
+  for (const Rung& rung : kRungs) {
+    if (rung.is_packed || rung.pieces > 1) continue;
+    try {
+      bool is_conclusive;
+      canary.Prove(rung, route, is_conclusive);
+      ailing_routes_.erase(route);
+      return true;
+    } catch (const DeviceError&) {
+      // The program's own failures say more than this one.
+    }
   }
+  ailing_routes_.insert(route);
+  return false;
 }
 
 std::unique_ptr<Executable> Ladder::Choose(Candidate& candidate, bool& on_cpu) {

@@ -14,7 +14,7 @@ using Kind = DeviceError::Kind;
 using Step = DeviceError::Step;
 
 constexpr size_t kMaxLoaded = 96;  // C11, with room for other processes.
-constexpr int kMaxPassingFailures = 3;
+constexpr int kMaxPassingFailures = 2;
 
 }  // namespace
 

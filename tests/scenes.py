@@ -1,0 +1,71 @@
+"""For scripts on the stand-in: kernels whose programs are new each time, and faults that last for one block."""
+
+import contextlib
+import itertools
+import os
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import standin
+
+import jax_ane as ane
+
+_rows = itertools.count(1)
+_product = jax.jit(ane.matmul)
+
+
+def assert_close(actual, expected):
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        error = np.linalg.norm(np.asarray(a) - b) / np.linalg.norm(b)
+        assert error < 1e-2, error
+
+
+def _random(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def new_product(scale=1.0):
+    """A check of one program, which this process has not seen, with two inputs."""
+    x, w = _random((next(_rows), 32), (32, 24))
+    return lambda: assert_close(_product(x, scale * w), x @ (scale * w))
+
+
+def new_step():
+    """The same for a forward and a backward program with taps, multipliers and peaks, inside one jitted call."""
+    x, up, down, dy = _random((rows := next(_rows) + 2, 33), (33, 20), (20, 7), (rows, 7))
+    kernel = ane.kernel(lambda w, x: jax.nn.relu(x @ w[0]) @ w[1])
+    step = jax.jit(lambda w, x: (lambda y, back: (y, back(dy)))(*jax.vjp(kernel, w, x)))
+    h = np.maximum(x @ up, 0)
+    dh = dy @ down.T * (h > 0)
+    return lambda: assert_close(step((up, down), x), (h @ down, x.T @ dh, h.T @ dy, dh @ up.T))
+
+
+def verdicts():
+    """The route and the form of each verdict on disk, by file. The form is empty if none works."""
+    files = Path(os.environ["JAX_ANE_CACHE_DIR"]).glob("verdicts/*")
+    return {path.name: tuple(path.read_text().split("\n")[2:5:2]) for path in files}
+
+
+@contextlib.contextmanager
+def scene(**faults):
+    """Afterwards it has the block's `stats`, `counts`, new `verdicts` and `notices`."""
+    seen, before = SimpleNamespace(), (ane.stats(), standin.counts(), verdicts())
+    standin.configure(**faults)
+    stderr = os.dup(2)
+    with tempfile.TemporaryFile("w+") as notices:
+        os.dup2(notices.fileno(), 2)
+        try:
+            yield seen
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            standin.configure(**dict.fromkeys(faults))
+            notices.seek(0)
+            seen.notices = notices.read()
+            os.write(2, f"{faults}\n{seen.notices}".encode())
+    seen.stats, seen.counts = ane.stats() - before[0], standin.counts() - before[1]
+    seen.verdicts = sorted(verdict for name, verdict in verdicts().items() if name not in before[2])

@@ -1,0 +1,176 @@
+"""Whatever goes wrong below the driver, a call ends in right results or a clear error, and the next one works."""
+
+import textwrap
+
+import pytest
+import standin
+
+PRELUDE = """
+import os, re, time
+from pathlib import Path
+
+import jax
+import pytest
+import standin
+from scenes import *
+
+from jax_ane import _runtime
+
+def fails(pattern):
+    return pytest.raises(RuntimeError, match=re.compile(pattern, re.DOTALL))
+"""
+AUTO = {"JAX_ANE_DEVICE": "auto"}
+
+
+@pytest.fixture
+def mac(tmp_path):
+    return standin.Mac(tmp_path)
+
+
+def run(mac, script, **settings):
+    return mac.run(PRELUDE + textwrap.dedent(script), **settings)
+
+
+def test_a_program_takes_the_first_form_that_works(mac):
+    script = """
+        for faults, form in [
+            ({}, "separate inputs"),
+            ({"swap_inputs": 1}, "one packed input"),
+            ({"zeros": "several_outputs"}, "one packed input"),
+            ({"refuse_evaluate": "several_inputs"}, "one packed input"),
+            ({"refuse_compile": "dialect_1.3"}, "the 1.0 dialect"),
+            ({"refuse_load": "dialect_1.3,several_inputs"}, "one packed input in the 1.0 dialect"),
+            ({"refuse_compile": "concat"}, "large pieces"),
+            ({"refuse_load": "over_6"}, "small pieces"),
+        ]:
+            step = new_step()
+            with scene(**faults) as seen:
+                step()
+            assert ("in-memory", form) in seen.verdicts and len(seen.verdicts) == 2, (faults, seen)
+            assert seen.stats.probes >= 2 and seen.stats.dispatches - seen.stats.retries == 2, seen
+            with scene(**faults) as again:
+                step()
+            assert again.stats.compiles == again.stats.probes == again.stats.fallbacks == 0, again
+        """
+    run(mac, script, env={"JAX_ANE_ROUTE": "in-memory"})
+    assert mac.last.stderr.count("will use one packed input, on") == 1
+
+
+def test_failures_end_in_right_results_or_a_clear_error(mac):
+    script = r"""
+        # Passing trouble leaves no mark.
+        for fault in ("fail_load", "fail_evaluate", "raise_evaluate", "raise_load", "raise_compile", "crash_service",
+                      "starve_service"):
+            with scene(**{fault: 1}) as seen:
+                new_product()()
+            assert seen.verdicts == [("in-memory", "separate inputs")], (fault, seen)
+
+        # What spoils every program is an error that is not remembered.
+        for faults, cause in [
+            ({"crash_service": "1-"}, "ANECompilerService"),
+            ({"raise_load": "1-"}, "NSInternalInconsistencyException"),
+            ({"fail_evaluate": "1-"}, "injected fail_evaluate"),
+            ({"zeros": "any"}, "all zeros"),
+            ({"secretly_wider_rows": 1}, "differs from the emulator's"),
+        ]:
+            product = new_product()
+            with scene(**faults) as seen, fails(cause) as error:
+                product()
+            assert seen.verdicts == [], (faults, seen)
+            product()
+        where = r"kernel \S*matmul \(inputs .*\[1, 1, 32, 32\].*chip m4, macOS \d+.*saved as (\S+\.mil)\).*JAX_ANE_DEVICE=auto"
+        assert "matmul(" in Path(re.search(where, str(error.value))[1]).read_text()
+
+        step = new_step()
+        step()
+        for n in (1, 2):
+            with scene(fail_evaluate=n):
+                step()
+            with scene(fail_evaluate=f"{n}-"), fails(r"pass of kernel .*chip m4.*saved as .*injected fail_evaluate"):
+                step()
+            step()
+
+        with scene(fail_surface="1-") as seen, fails("could not allocate"):
+            new_product()()
+        new_product()()
+        assert ane.stats().fallbacks == 0
+        """
+    run(mac, script, env={"JAX_ANE_ROUTE": "in-memory"})
+
+
+def test_the_other_route_and_then_the_cpu(mac):
+    script = """
+        with scene(refuse_compile="matmul") as seen:
+            product = new_product()
+            product(), product()
+        assert seen.stats.fallbacks == 2 and seen.verdicts == [("e5rt", ""), ("in-memory", "")], seen
+        assert seen.notices.count("runs on the CPU") == 1 and "ANECCompile() FAILED" in seen.notices
+
+        with scene(wider_rows=1) as seen:
+            new_step()()
+        assert seen.stats.fallbacks == 0 and ("e5rt", "separate inputs") in seen.verdicts, seen
+        assert "on the e5rt route" in seen.notices
+
+        with scene(zeros="any") as seen:
+            new_step()()
+        assert seen.stats.fallbacks >= 2 and seen.verdicts == [], seen
+        with scene() as seen:
+            new_step()()
+        assert seen.stats.fallbacks == 0 and seen.counts["evaluations"] > 0, seen
+        """
+    run(mac, script, env=AUTO)
+
+
+@pytest.mark.parametrize("route", ["in-memory", pytest.param("e5rt", marks=pytest.mark.slow)])
+def test_the_caps_on_programs_and_compiles(mac, route):
+    script = """
+        products = [new_product() for _ in range(7)]
+        with scene() as seen:
+            for product in products * 2:
+                product()
+        assert seen.stats.probes == 7 and seen.stats.fallbacks == 0, seen
+        assert [form for _, form in seen.verdicts] == ["separate inputs"] * 7, seen
+        assert "helper processes take over" in seen.notices and "older ones are unloaded" in seen.notices
+
+        # Helpers take their settings from the environment.
+        product = new_product()
+        os.environ["STANDIN_CRASH_SERVICE"] = "1-"
+        with scene() as seen, fails("a helper process failed.*restart the process") as error:
+            product()
+        assert _runtime.needs_restart(error.value) and seen.verdicts == []
+        del os.environ["STANDIN_CRASH_SERVICE"]
+        product()
+        """
+    run(mac, script, env=AUTO | {"JAX_ANE_ROUTE": route}, max_loaded=3, max_compiles=4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fault", [{}, {"missing_class": "_ANERequest"}, {"changed_selector": "evaluateWithQoS:options:request:error:"}]
+)
+def test_a_changed_framework_leaves_the_other_route(mac, fault):
+    if not fault:
+        mac.remove("AppleNeuralEngine")
+    counts = run(mac, "step = new_step(); step(); step()", **fault)
+    assert counts["e5rt_evaluations"] == counts["evaluations"] > 4
+    assert "the in-memory route is closed" in mac.last.stderr
+
+
+@pytest.mark.slow
+def test_no_framework_at_all(mac):
+    mac.remove("AppleNeuralEngine"), mac.remove("Espresso")
+    run(mac, "with fails('JAX_ANE_DEVICE=ane.*AppleNeuralEngine.*Espresso'): new_product()()")
+    run(mac, "new_step()()", env=AUTO)
+    assert "emulator on the CPU" in mac.last.stderr and "AppleNeuralEngine" in mac.last.stderr
+
+
+@pytest.mark.slow
+def test_the_compiler_rests_after_a_failure(mac):
+    script = """
+        product = new_product()
+        with scene(refuse_compile="several_inputs") as seen:
+            start = time.monotonic()
+            product()
+        assert time.monotonic() - start >= 2 and "gets a rest" in seen.notices
+        """
+    run(mac, script, env={"JAX_ANE_BACKOFF_SECONDS": "2"})
