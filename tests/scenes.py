@@ -36,12 +36,13 @@ def new_product(scale=1.0):
 
 def new_step():
     """The same for a forward and a backward program with taps, multipliers and peaks, inside one jitted call."""
-    x, up, down, dy = _random((rows := next(_rows) + 2, 33), (33, 20), (20, 7), (rows, 7))
-    kernel = ane.kernel(lambda w, x: jax.nn.relu(x @ w[0]) @ w[1])
+    x, gate, up, down, dy = _random((rows := next(_rows) + 2, 33), (33, 20), (33, 20), (20, 7), (rows, 7))
+    kernel = ane.kernel(lambda w, x: ((x @ w[0]) * (x @ w[1])) @ w[2])
     step = jax.jit(lambda w, x: (lambda y, back: (y, back(dy)))(*jax.vjp(kernel, w, x)))
-    h = np.maximum(x @ up, 0)
-    dh = dy @ down.T * (h > 0)
-    return lambda: assert_close(step((up, down), x), (h @ down, x.T @ dh, h.T @ dy, dh @ up.T))
+    a, b = x @ gate, x @ up
+    da, db = dy @ down.T * b, dy @ down.T * a
+    expected = (a * b) @ down, x.T @ da, x.T @ db, (a * b).T @ dy, da @ gate.T + db @ up.T
+    return lambda: assert_close(step((gate, up, down), x), expected)
 
 
 def verdicts():

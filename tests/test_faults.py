@@ -17,7 +17,8 @@ from scenes import *
 from jax_ane import _runtime
 
 def fails(pattern):
-    return pytest.raises(RuntimeError, match=re.compile(pattern, re.DOTALL))
+    # JAX raises the second once it has run the function before.
+    return pytest.raises((RuntimeError, ValueError), match=re.compile(pattern, re.DOTALL))
 """
 AUTO = {"JAX_ANE_DEVICE": "auto"}
 
@@ -34,14 +35,14 @@ def run(mac, script, **settings):
 def test_a_program_takes_the_first_form_that_works(mac):
     script = """
         for faults, form in [
+            ({"refuse_compile": "dialect_1.3"}, "the 1.0 dialect"),
             ({}, "separate inputs"),
             ({"swap_inputs": 1}, "one packed input"),
             ({"zeros": "several_outputs"}, "one packed input"),
             ({"refuse_evaluate": "several_inputs"}, "one packed input"),
-            ({"refuse_compile": "dialect_1.3"}, "the 1.0 dialect"),
             ({"refuse_load": "dialect_1.3,several_inputs"}, "one packed input in the 1.0 dialect"),
             ({"refuse_compile": "concat"}, "large pieces"),
-            ({"refuse_load": "over_6"}, "small pieces"),
+            ({"refuse_load": "over_8"}, "small pieces"),
         ]:
             step = new_step()
             with scene(**faults) as seen:
@@ -106,14 +107,15 @@ def test_the_other_route_and_then_the_cpu(mac):
         assert seen.stats.fallbacks == 2 and seen.verdicts == [("e5rt", ""), ("in-memory", "")], seen
         assert seen.notices.count("runs on the CPU") == 1 and "ANECCompile() FAILED" in seen.notices
 
-        with scene(wider_rows=1) as seen:
+        with scene(no_attributes=1) as seen:
             new_step()()
         assert seen.stats.fallbacks == 0 and ("e5rt", "separate inputs") in seen.verdicts, seen
         assert "on the e5rt route" in seen.notices
 
-        with scene(zeros="any") as seen:
-            new_step()()
-        assert seen.stats.fallbacks >= 2 and seen.verdicts == [], seen
+        for fault in ({"zeros": "any"}, {"wider_rows": 1}):
+            with scene(**fault) as seen:
+                new_step()()
+            assert seen.stats.fallbacks >= 2 and seen.verdicts == [], seen
         with scene() as seen:
             new_step()()
         assert seen.stats.fallbacks == 0 and seen.counts["evaluations"] > 0, seen
@@ -121,8 +123,7 @@ def test_the_other_route_and_then_the_cpu(mac):
     run(mac, script, env=AUTO)
 
 
-@pytest.mark.parametrize("route", ["in-memory", pytest.param("e5rt", marks=pytest.mark.slow)])
-def test_the_caps_on_programs_and_compiles(mac, route):
+def test_the_caps_on_programs_and_compiles(mac):
     script = """
         products = [new_product() for _ in range(7)]
         with scene() as seen:
@@ -141,7 +142,20 @@ def test_the_caps_on_programs_and_compiles(mac, route):
         del os.environ["STANDIN_CRASH_SERVICE"]
         product()
         """
-    run(mac, script, env=AUTO | {"JAX_ANE_ROUTE": route}, max_loaded=3, max_compiles=4)
+    run(mac, script, env=AUTO, max_loaded=3, max_compiles=4)
+
+
+@pytest.mark.slow
+def test_no_helper_can_compile_for_e5rt(mac):
+    script = """
+        first = new_product()
+        first()
+        with fails("does not share the result; restart the process"):
+            new_product()()
+        first()
+        assert list(verdicts().values()) == [("e5rt", "separate inputs")]
+        """
+    run(mac, script, env={"JAX_ANE_ROUTE": "e5rt"}, max_compiles=1)
 
 
 @pytest.mark.slow

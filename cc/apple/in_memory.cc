@@ -99,9 +99,16 @@ class InMemoryExecutable final : public Executable {
   // Spares a compile, of which some systems allow a process only so many (C11).
   bool LoadFromSystemCache(Route::Cache cache) {
     if (!framework_.is_compiled.On(model_.get())) return false;
+    if (cache == Route::Cache::kUse) {
+      const std::optional<std::string> failure = TryLoadTwice();
+      if (!failure) return true;
+      // A full engine is not the entry's fault, and this process may be unable to compile it again.
+      const std::runtime_error error(*failure);
+      if (KindOf(Step::kLoad, error) == DeviceError::Kind::kTooManyPrograms) throw error;
+    }
     // An entry that does not load may be damaged or out of date.
-    if (cache == Route::Cache::kBypass || TryLoadTwice()) framework_.purge.On(model_.get());
-    return loaded_;
+    framework_.purge.On(model_.get());
+    return false;
   }
 
   // Returns the reason if both attempts fail.

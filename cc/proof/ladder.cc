@@ -206,10 +206,11 @@ Ladder::Climb Ladder::ClimbRoute(Candidate& candidate, size_t route) {
   std::string last_reason;
   const auto note = [&](const Rung& rung, const std::string& reason) {
     climb.verdict.reasons +=
-        "\n  " + std::string(rung.name) + ": " + (reason == last_reason ? "the same" : reason);
+        "\n  " + std::string(rung.name) + ": " + (reason == last_reason ? "the same" : reason) + ".";
     last_reason = reason;
   };
   for (const Rung* rung : order) {
+    bool may_pass = false;
     try {
       if (!is_engine_ || is_known(rung)) {
         climb.executable = candidate.Load(*rung, route);
@@ -227,10 +228,11 @@ Ladder::Climb Ladder::ClimbRoute(Candidate& candidate, size_t route) {
     } catch (const DeviceError& error) {
       if (error.step == Step::kAllocate || error.kind == Kind::kTooManyCompiles) throw;
       note(*rung, error.what());
-      if (is_known(rung) || error.kind != Kind::kLasting) climb.is_news = false;
-      // An error that nobody has reported counts as passing, and may yet be the form's fault.
-      if (error.kind != Kind::kLasting && !std::exchange(is_healthy, true) && !IsHealthy(route)) break;
+      may_pass = error.kind != Kind::kLasting;
+      if (is_known(rung) || may_pass) climb.is_news = false;
     }
+    // An error that nobody has reported counts as passing, and may yet be the form's fault.
+    if (may_pass && !std::exchange(is_healthy, true) && !IsHealthy(route)) break;
   }
   return climb;
 }
@@ -271,8 +273,7 @@ std::unique_ptr<Executable> Ladder::Choose(Candidate& candidate, bool& on_cpu) {
       if (route != 0 || climb.verdict.form != kRungs[0].name) {
         const std::string how = climb.verdict.form + ", on the " + names[route] + " route";
         host_.reporter.announce_once(how, "kernel " + source.name + ", and perhaps others, will use " + how +
-                                              ", which may be slower" +
-                                              (reasons + climb.verdict.reasons).substr(0, 400));
+                                              ", which may be slower." + reasons + climb.verdict.reasons);
       }
       return std::move(climb.executable);
     }
