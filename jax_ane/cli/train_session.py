@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
             step = int(loop.train(training, start, [summary.add, *sinks], should_stop).state.step)
     if training.writer:
         summary.show(training.writer.folder, step, training.settings.steps)
-    if requested.is_set() and step < training.settings.steps:
+    if step < min(training.settings.steps, args.stop_after or math.inf):  # by a signal, perhaps to another process
         raise KeyboardInterrupt
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, PartitionSpec
 
+import jax_ane as ane
 from jax_ane.models import Params
 from jax_ane.training.settings import Settings
 
@@ -64,14 +65,17 @@ def mean_loss_and_grads(
 
     They lie along the first axis of each leaf of `micro_batches` and, under `shard_map`, along the mesh's `axes`.
     """
-    sums = lambda micro_batch: jax.value_and_grad(objective, has_aux=True)(params, micro_batch, *frozen)
-    if len(jax.tree.leaves(micro_batches)[0]) == 1:  # an accumulator would cost one more copy of the weights
-        totals = sums(jax.tree.map(lambda leaf: leaf[0], micro_batches))
-    else:
+
+    @ane.schedule  # stages the weights once for all micro-batches, and runs dW beside the device
+    def add_up(params: Params, micro_batches: Any, *frozen: Any) -> Any:
+        sums = lambda micro_batch: jax.value_and_grad(objective, has_aux=True)(params, micro_batch, *frozen)
+        if len(jax.tree.leaves(micro_batches)[0]) == 1:  # an accumulator would cost one more copy of the weights
+            return sums(jax.tree.map(lambda leaf: leaf[0], micro_batches))
         zeros = ((jnp.zeros((), jnp.float32),) * 2, jax.tree.map(jnp.zeros_like, params))
         accumulate = lambda so_far, micro_batch: (jax.tree.map(jnp.add, so_far, sums(micro_batch)), None)
-        totals, _ = jax.lax.scan(accumulate, zeros, micro_batches)
-    (total, count), grads = jax.lax.psum(totals, axes)
+        return jax.lax.scan(accumulate, zeros, micro_batches)[0]
+
+    (total, count), grads = jax.lax.psum(add_up(params, micro_batches, *frozen), axes)
     return total / count, jax.tree.map(lambda grad: grad / count, grads)
 
 

@@ -116,7 +116,9 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(run):
 
 def test_divergence_stops_the_run_and_keeps_the_checkpoint(run, metrics, capsys):
     before = contents(run)[CHECKPOINT]
-    assert cli.main(["train", "--resume", "--out", "run", "--plain", "--lr", "1e30", "--steps", "99"]) == 1
+    assert (
+        cli.main(["train", "--resume", "--out", "run", "--plain", "--lr", "1e30", "--batch", "1", "--steps", "99"]) == 1
+    )
     err = capsys.readouterr().err
     assert "Skipped update" in err and "lower --lr" in err
     assert metrics(run, "skipped")[-6:] == [0, 1, 2, 3, 4, 5] and metrics(run, "grad_norm")[-1] is None

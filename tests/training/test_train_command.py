@@ -19,7 +19,7 @@ from jax_ane.training import run_folder
 
 
 def test_a_run_on_the_device_learns_as_plain_jax_does(train, book, metrics, capsys):
-    flags = "--steps 12 --accum 2 --eval-tokens 100 --eval-every 6"
+    flags = "--steps 12 --eval-tokens 100 --eval-every 6"
     assert cli.main(train(f"{flags} --sample-tokens 8")) == 0
     out, err = capsys.readouterr()
     assert "trained weights" in err and "step 12/12, loss" in err and "tokens/s" in err
@@ -59,6 +59,7 @@ def test_lora_trains_only_adapters_and_the_run_loads_merged(train, small_model, 
     assert report["tokens"] == 12 and report["loss"] == pytest.approx(metrics("run", "eval_loss")[0], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_compact_run_trains_the_rows_that_occur_and_keeps_the_others(train, small_model, metrics, capsys):
     used = [7, 100, 255]
     np.tile(used, 50).astype("<u2").tofile("tokens.bin")

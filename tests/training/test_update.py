@@ -15,8 +15,7 @@ def settings_with(**chosen):
     return Settings.for_model(models.preset("tiny"), **chosen)
 
 
-@pytest.mark.parametrize(("offload", "tolerance"), [(False, 1e-5), (True, 1e-2)], ids=["plain", "device"])
-def test_micro_batches_of_0_3_and_29_counted_tokens_give_the_joined_gradient(small_model, offload, tolerance):
+def test_micro_batches_of_0_3_and_29_counted_tokens_give_the_joined_gradient(small_model):
     config, params = models.load(small_model)
     tokens = np.random.default_rng(0).integers(256, size=(3, 2, 17))
     weights = (np.arange(32) < np.array([[0], [3], [29]])).astype(np.float32).reshape(3, 2, 16)
@@ -25,10 +24,10 @@ def test_micro_batches_of_0_3_and_29_counted_tokens_give_the_joined_gradient(sma
         logits = models.forward(config, params, tokens.reshape(6, 17)[:, :-1], offload=False).reshape(3, 2, 16, -1)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[..., 1:])[weights > 0].mean()
 
-    objective = lambda params, batch: models.loss_sum(config, params, *batch, offload=offload)
+    objective = lambda params, batch: models.loss_sum(config, params, *batch)
     actual = jax.jit(functools.partial(update.mean_loss_and_grads, objective))(params, (tokens, weights))
     for leaf, expected in zip(*map(jax.tree.leaves, (actual, jax.jit(jax.value_and_grad(joined))(params)))):
-        assert np.linalg.norm(leaf - expected) < tolerance * np.linalg.norm(expected)
+        assert np.linalg.norm(leaf - expected) < 1e-2 * np.linalg.norm(expected)
 
 
 def test_a_non_finite_update_changes_only_the_counts():

@@ -1,0 +1,62 @@
+"""Published weights and tokenizers, against transformers."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jax_ane import cli, models
+from jax_ane.training import data_files
+
+pytestmark = [pytest.mark.slow, pytest.mark.hub]
+
+BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def from_hub(load, name):
+    try:
+        return load(name)
+    except FileNotFoundError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def shallow_model(tmp_path_factory):
+    """SmolLM2's first and last layers. Compiling all thirty takes minutes."""
+    config, params = from_hub(models.load, BASE)
+    folder = tmp_path_factory.mktemp("shallow") / "model"
+    params["layers"] = [params["layers"][0], params["layers"][-1]]
+    models.save(folder, dataclasses.replace(config, n_layers=2), params, models.load_tokenizer(BASE))
+    return folder
+
+
+@pytest.mark.parametrize("mode", ["--lr 5e-5", "--lora 4"], ids=["full", "lora"])
+def test_fine_tuning_tracks_plain_jax_and_transformers_loads_the_export(shallow_model, train, metrics, mode):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    flags = (
+        f"--model {shallow_model} --steps 8 --batch 1 --seq-len 32 --eval-tokens 64 --lr 5e-4 {mode} --compact-vocab"
+    )
+    assert cli.main(train(f"{flags} --out device")) == cli.main(train(f"{flags} --out plain --plain")) == 0
+    assert metrics("device", "eval_loss")[0] < metrics("device", "initial_eval_loss")[0]
+    assert metrics("device", "fallbacks")[0] == metrics("device", "fallbacks")[-1]
+    for name in ("loss", "eval_loss"):
+        np.testing.assert_allclose(metrics("device", name), metrics("plain", name), rtol=1e-2)
+
+    assert cli.main(["export", "--model", "device", "--format", "hf", "--out", "exported"]) == 0
+    ids = transformers.AutoTokenizer.from_pretrained("exported")("Speak, speak. You are all resolved").input_ids
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("exported")(torch.tensor([ids])).logits.detach().numpy()
+    ours = models.forward(*models.load("device"), [ids], offload=False)
+    assert np.linalg.norm(ours - theirs) < 1e-4 * np.linalg.norm(theirs)
+
+
+def test_a_conversation_has_the_tokens_that_transformers_gives_it():
+    tokenizer, transformers = from_hub(models.load_tokenizer, INSTRUCT), pytest.importorskip("transformers")
+    contents = ["Un café ?", "Oui, voilà.", "Merci", "De rien !"]
+    messages = [{"role": ("user", "assistant")[i % 2], "content": content} for i, content in enumerate(contents)]
+    Path("chat.jsonl").write_text(json.dumps({"messages": messages}))
+    [(ids, counted)] = data_files.read("chat.jsonl", tokenizer, 256).in_order(256)
+    expected = transformers.AutoTokenizer.from_pretrained(INSTRUCT).apply_chat_template(messages, return_dict=False)
+    assert ids.tolist() == expected
+    assert tokenizer.decode(ids[counted]) == "Oui, voilà.<|im_end|>\nDe rien !<|im_end|>\n"
