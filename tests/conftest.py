@@ -13,6 +13,10 @@ hypothesis.settings.load_profile("jax_ane")
 _CACHE = tempfile.TemporaryDirectory(prefix="jax_ane-tests-")
 os.environ["JAX_ANE_CACHE_DIR"] = _CACHE.name
 
+# Workers and subprocesses inherit one cache of XLA's executables, which halves the cost of a short `jax-ane train`.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(_CACHE.name, "xla"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+
 _SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
