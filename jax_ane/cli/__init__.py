@@ -8,11 +8,12 @@ import argparse
 import importlib.metadata
 from collections.abc import Sequence
 
-from jax_ane.cli import bench, doctor, evaluate, export, generate, tokenize, train
+from jax_ane.cli import bench, dashboard, doctor, evaluate, export, generate, tokenize, train
 from jax_ane.cli.terminal import notice
 
 _COMMANDS = {
     "train": train,
+    "dashboard": dashboard,
     "eval": evaluate,
     "tokenize": tokenize,
     "generate": generate,

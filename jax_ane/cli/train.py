@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from jax_ane.cli import extras
 from jax_ane.cli.data_options import DATA_HELP
 
 EXAMPLE = "jax-ane train --model HuggingFaceTB/SmolLM2-135M --data book.txt --lora 8 --out runs/book"
@@ -63,6 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--eval-data", metavar="FILE", help="held-out data (default: the end of --data, which is not trained on)")
     add("--eval-tokens", type=int, metavar="N", help="held-out tokens to score, or 0 for none (default: 2048)")
     add("--sample-tokens", type=int, metavar="N", help="length of a sample, or 0 for none (default: 240 or 32)")
+    add("--tensorboard", action="store_true", help="also write TensorBoard events, into DIR/tensorboard")
+    add("--wandb", nargs="?", const="jax-ane", metavar="PROJECT", help="also log to Weights & Biases")
 
     add = parser.add_argument_group(
         "more than one machine", "Run the same command on each, with its own --process-id. Process 0 writes the run."
@@ -73,6 +76,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    for tracker in ("tensorboard", "wandb"):
+        if getattr(args, tracker):
+            extras.require(tracker)
     from jax_ane.cli import train_session
 
     train_session.run(args)

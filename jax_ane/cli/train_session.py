@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import dataclasses
 import math
 import shlex
 import signal
@@ -20,7 +21,7 @@ from jax_ane.cli import data_options, train_plan
 from jax_ane.cli.terminal import notice, progress, result
 from jax_ane.cli.train_plan import Plan
 from jax_ane.models import Params, storage
-from jax_ane.training import data, loop, run_folder
+from jax_ane.training import data, loop, run_folder, trackers
 from jax_ane.training.cluster import Cluster, joined
 from jax_ane.training.run_folder import Checkpoint, Record, Writer
 from jax_ane.training.update import init_state
@@ -40,9 +41,10 @@ def run(args: argparse.Namespace) -> None:
             result(f"{args.out} has made {int(start.state.step):,} updates already. A larger --steps continues it.")
             return
         summary = _Summary(int(start.state.skipped))
+        tracked = _trackers(args, training.writer.folder, int(start.state.step), stack) if training.writer else []
         with _stop_requests() as requested, _sinks(training, int(start.state.step)) as sinks:
             should_stop = lambda step: requested.is_set() or step >= (args.stop_after or math.inf)
-            step = int(loop.train(training, start, [summary.add, *sinks], should_stop).state.step)
+            step = int(loop.train(training, start, [summary.add, *sinks, *tracked], should_stop).state.step)
     if training.writer:
         summary.show(training.writer.folder, step, training.settings.steps)
     if step < min(training.settings.steps, args.stop_after or math.inf):  # by a signal, perhaps to another process
@@ -147,6 +149,16 @@ def _announce(plan: Plan, description: run_folder.Description, folder: Path, ste
         )
     tokens = settings.tokens_per_update * description.processes
     notice(f"Run:   {folder}, updates {step + 1:,} to {settings.steps:,}, of {tokens:,} tokens each")
+
+
+def _trackers(args: argparse.Namespace, folder: Path, steps_done: int, stack: contextlib.ExitStack) -> list[loop.Sink]:
+    chosen = {}
+    if args.tensorboard:
+        chosen["TensorBoard"] = trackers.tensorboard(folder, steps_done)
+    if args.wandb:
+        config = dataclasses.asdict(run_folder.read_description(folder))
+        chosen["Weights & Biases"] = trackers.wandb(folder, args.wandb, config)
+    return [stack.enter_context(trackers.guarded(name, tracker, notice)) for name, tracker in chosen.items()]
 
 
 @contextlib.contextmanager

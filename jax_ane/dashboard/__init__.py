@@ -1,0 +1,1 @@
+"""`jax-ane dashboard`: `history` reads a run's folder, `figures` words it, `screen` draws it. None imports JAX."""
