@@ -20,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("step", "Time one whole training update, and the host's part in it.", _step_arguments, _step),
     ]:
         benchmark = benchmarks.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        benchmark.epilog = f"example:\n  jax-ane bench {name}"
+        benchmark.formatter_class = parser.formatter_class
         benchmark.set_defaults(measure=measure)
         add_flags(benchmark)
         benchmark.add_argument("--json", action="store_true", help="print the figures as one JSON object")

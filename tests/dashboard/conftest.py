@@ -83,7 +83,7 @@ def fake_sudo(tmp_path, monkeypatch):
     def install(script):
         (tmp_path / "bin").mkdir()
         path, calls = tmp_path / "bin" / "sudo", tmp_path / "calls"
-        path.write_text(f'#!/bin/sh\necho "$@" >>{shlex.quote(str(calls))}\n{script}\n')
+        path.write_text(f'#!/bin/sh\necho sudo "$@" >>{shlex.quote(str(calls))}\n{script}\n')
         path.chmod(0o755)
         monkeypatch.setenv("PATH", str(path.parent), prepend=os.pathsep)
         return calls

@@ -67,7 +67,7 @@ def test_a_file_saved_on_windows_reads_the_same(folder):
 
 
 def test_damaged_lines_are_counted_and_the_rest_is_shown(folder):
-    folder.write(b"\0\0\xff\n[1]\n{}\n" + b"[" * 100_000 + b"\n" + folder.line("one") + folder.line(-1))
+    folder.write(b"\0\0\xff\n[1]\n{}\n" + b"[" * 100_000 + b"\n" + b'{"step": "one"}\n{"step": -1}\n')
     folder.write(folder.line(2, loss="low", lr=10**400, seconds=0, sample=7, memory_bytes=[]))
     text = " ".join(figures.snapshot(History(folder.path)).split())
     assert "Update 2 Unreadable lines in metrics.jsonl, left out: 6 Loss - Held-out loss - Learning rate -" in text
@@ -141,5 +141,5 @@ def test_power_never_asks_for_a_password_and_stops_at_a_refusal(fake_sudo, monke
     monkeypatch.setattr(power.platform, "system", lambda: system)
     monkeypatch.setattr(power, "_PAUSE_SECONDS", 0)
     assert list(itertools.islice(power.readings(), 3)) == expected
-    commands = [line.split()[:2] for line in calls.read_text().splitlines()]
-    assert commands == [["-n", "/usr/bin/powermetrics"]] * len(expected)
+    commands = [line.split()[:3] for line in calls.read_text().splitlines()]
+    assert commands == [["sudo", "-n", "/usr/bin/powermetrics"]] * len(expected)

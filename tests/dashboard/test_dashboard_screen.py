@@ -33,9 +33,9 @@ def test_a_run_from_an_empty_folder_to_its_end_at_80_by_24(terminal, folder):
     shares = re.findall(r"(engine|staging|dW|XLA) [ ━╸╺]+ (\d+)%", screen)
     assert shares == [("engine", "50"), ("staging", "5"), ("dW", "15"), ("XLA", "30")]
     assert "Unreadable" not in screen and "owned" not in terminal.tmux("display", "-p", "#{pane_title}")
-    # The loss falls, so each row's dots start no further left than those above.
+    # The held-out loss's first mark has the top row, and the loss falls through the other eight.
     starts = [match.start() for line in screen.splitlines()[3:12] if (match := _BRAILLE.search(line))]
-    assert len(starts) == 9 and starts[-1] > starts[0]
+    assert "•" in screen.splitlines()[3] and len(starts) == 8 and starts == sorted(starts) and starts[-1] > starts[0]
 
     folder.write(half_written[50:])
     terminal.shows("Update 65 of 100")

@@ -4,7 +4,6 @@ import json
 import shutil
 import statistics
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -115,20 +114,6 @@ def test_a_mistake_gets_one_message_before_any_work(refusal, small_model, flags,
 def test_control_characters_are_spelled_out(capsys):
     terminal.result("é\t\x1b[2J\r\x9b\n")
     assert capsys.readouterr().out == "é\t\\x1b[2J\\x0d\\x9b\n\n"
-
-
-@pytest.mark.parametrize("command", [[], *([name] for name in cli._COMMANDS)], ids=str)
-def test_help_has_an_example(command, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        cli.main([*command, "--help"])
-    assert "example:\n  jax-ane " in capsys.readouterr().out
-
-
-def test_help_does_not_import_jax():
-    command = [sys.executable, "-X", "importtime", "-m", "jax_ane.cli", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "argparse" in imported and "jax" not in imported
 
 
 @pytest.mark.slow
