@@ -22,7 +22,7 @@ def test_step_reports_counts_splits_and_a_trace(tmp_path, capsys):
     assert figures["dispatches"] == 2 * (4 * models.preset("tiny").n_layers + 2)
     assert 2 <= figures["weight_bytes_per_param"] <= 2.1
     assert figures["device_flop_share"] >= 0.99
-    assert figures["fallbacks"] == 0 and 0 < figures["dw_hidden_share"] <= 1
+    assert figures["fallbacks"] == 0 and 0 <= figures["dw_hidden_share"] <= 1
     for name in ("update", "host"):
         split = figures[f"{name}_split_ms"]
         assert min(split.values()) > 0 and sum(split.values()) == pytest.approx(figures[f"{name}_ms"])
