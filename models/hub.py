@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jax_ane.models.files import Source
 
@@ -21,9 +22,17 @@ def locate(source: Source, names: Sequence[str]) -> Path:
         raise FileNotFoundError(f"There is no file or folder {os.fspath(source)!r}.")
 
     import huggingface_hub  # slow to import, and local models do without it
+    import huggingface_hub.utils
+
+    class LateProgress(huggingface_hub.utils.tqdm):
+        """Stays hidden when the files are in the cache already."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 1})
 
     try:
-        return Path(huggingface_hub.snapshot_download(os.fspath(source), allow_patterns=list(names)))
+        patterns = list(names)
+        return Path(huggingface_hub.snapshot_download(str(source), allow_patterns=patterns, tqdm_class=LateProgress))
     except Exception as error:  # The client's errors, and those of its transport, share no base.
         cause = " ".join(str(error).split())
         raise FileNotFoundError(

@@ -25,7 +25,8 @@ def read(path: Path) -> Tokenizer:
 
 
 def _scored_pieces(data: bytes) -> list[tuple[float, str]]:
-    longest, offset, records = int.from_bytes(data[:4], "little"), 4, []
+    longest, offset = int.from_bytes(data[:4], "little"), 4
+    records: list[tuple[float, bytes]] = []
     while offset + _RECORD.size <= len(data):
         score, length = _RECORD.unpack_from(data, offset)
         if length > min(longest, _MAX_PIECE_BYTES):

@@ -52,8 +52,8 @@ def load(path: Path) -> tuple[Config, Params]:
     config = load_config(path)
     stored = llama2c.map_tensors(path, _HEADER.size, _layout(config))
     # That trainer's forward pass gives query head h the key/value head h mod K. Ours gives it h div G.
-    order = np.arange(config.n_heads * config.head_dim).reshape(-1, config.n_kv_heads, config.head_dim)
-    order = order.swapaxes(0, 1).ravel()
+    channels = np.arange(config.n_heads * config.head_dim).reshape(-1, config.n_kv_heads, config.head_dim)
+    order = channels.swapaxes(0, 1).ravel()
 
     def weight(name: str) -> np.ndarray:
         w = llama2c.from_stored(config, name, stored[name])
