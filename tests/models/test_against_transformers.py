@@ -1,5 +1,6 @@
 """Imports, exports, tokenizers and generation against Hugging Face's transformers in float32."""
 
+import concurrent.futures
 import importlib
 import json
 import os
@@ -132,13 +133,9 @@ def test_a_published_tokenizer_and_its_chat_template_survive_saving(transformers
         assert ours.encode(text) == theirs.encode(text) and ours.eos_id == theirs.eos_token_id
 
 
-@pytest.fixture(scope="module")
-def smol():
-    return from_hub(models.load, SMOL)
-
-
 @pytest.mark.hub
-def test_smollm2_generates_what_transformers_does(torch, transformers, smol):
+def test_smollm2_generates_what_transformers_does(torch, transformers):
+    smol = from_hub(models.load, SMOL)
     prompt = models.load_tokenizer(SMOL).encode("The capital of France is")
     before = ane.stats()
     tokens = list(models.generate(*smol, prompt, 6, temperature=0))
@@ -148,8 +145,9 @@ def test_smollm2_generates_what_transformers_does(torch, transformers, smol):
 
 
 @pytest.mark.hub
-def test_smollm2_logits_loss_and_gradients(torch, transformers, smol, shared_data, tmp_path):
-    tokens = np.array([models.load_tokenizer(SMOL).encode(shared_data("tinyshakespeare.txt").read_text()[:3000])[:257]])
+def test_smollm2_logits_loss_and_gradients(torch, transformers, shared_data, tmp_path):
+    text = shared_data("tinyshakespeare.txt").read_text()[:3000]
+    tokens = np.array([from_hub(models.load_tokenizer, SMOL).encode(text)[:257]])
     theirs = their_model(transformers, SMOL)
     logits = theirs(torch.tensor(tokens[:, :-1])).logits
     loss = torch.nn.functional.cross_entropy(logits[0], torch.tensor(tokens[0, 1:]))
@@ -160,9 +158,14 @@ def test_smollm2_logits_loss_and_gradients(torch, transformers, smol, shared_dat
     theirs.save_pretrained(tmp_path / "grads")
     del theirs, logits, loss
 
-    for chip, median_limit in [("portable", 2e-2), ("m5", 1e-2)]:
+    def run_on(chip):
         environment = os.environ | {"JAX_ANE_DEVICE": "emulator", "JAX_ANE_CHIP": chip}  # read once per process
-        child = subprocess.run([sys.executable, __file__, tmp_path], env=environment, capture_output=True, text=True)
+        return subprocess.run([sys.executable, __file__, tmp_path], env=environment, capture_output=True, text=True)
+
+    median_limits = {"portable": 2e-2, "m5": 1e-2}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        children = list(pool.map(run_on, median_limits))
+    for (chip, median_limit), child in zip(median_limits.items(), children):
         assert child.returncode == 0, child.stderr
         print(chip, child.stdout)
         errors = json.loads(child.stdout)

@@ -164,3 +164,11 @@ def test_each_mistake_gets_one_line(model, byte_model, tmp_path, capsys):
         printed = capsys.readouterr()
         assert printed.out == "" and printed.err.count("\n") == 1 and message in printed.err
     assert sorted(os.listdir(tmp_path)) == ["bare", "bytes"]
+
+
+def test_chat_puts_the_prompt_into_the_template(byte_model, monkeypatch, capsys):
+    template = "<{{ messages[0].role }}>{{ messages[0].content }}{% if add_generation_prompt %}<reply>{% endif %}"
+    (byte_model / "chat_template.jinja").write_text(template)
+    monkeypatch.setattr(models, "generate", lambda config, params, prompt, *_, **__: iter(prompt))
+    assert command("generate", "--model", byte_model, "--chat", "--prompt", "Où?", "--plain") == 0
+    assert capsys.readouterr().out == "Où?\n<user>Où?<reply>\n"
