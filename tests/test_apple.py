@@ -10,7 +10,7 @@ import pytest
 import standin
 from cases import CASES
 
-QUICK_CASES = ["product 17x33", "stack and pad"]  # The training run adds attention, SwiGLU and the classifier.
+QUICK_CASES = ["product 17x33", "swiglu"]
 
 KERNELS = """
 import jax
@@ -67,12 +67,9 @@ def losses(folder):
 
 
 @on_both_routes
-def test_kernels_are_right_and_a_model_learns(run, mac, route):
-    counts = run(mac, route, KERNELS.format(names=QUICK_CASES) + TRAIN.format(out="run"))
-    first, *_, last = losses(mac.folder / "run")
-    assert abs(first - np.log(256)) < 0.2 and last < first - 0.5
-    # Each step has five blocks to run both ways, and dW products of two layers' 147,456 weights for Accelerate.
-    assert counts["evaluations"] >= 6 * 9 and counts["sgemm_flops"] >= 6 * 2 * 32 * 2 * 147_456
+def test_kernels_are_right_and_dw_reaches_accelerate(run, mac, route):
+    counts = run(mac, route, KERNELS.format(names=QUICK_CASES))
+    assert counts["sgemm_flops"] >= 2 * (17 * 33 * 37 + 3 * 33 * 48 * 100)
 
 
 @pytest.mark.slow
@@ -82,9 +79,12 @@ def test_all_other_kernels_are_right(run, mac, route):
 
 
 @pytest.mark.slow
-def test_both_routes_train_to_the_emulators_bits(run, mac):
+def test_a_model_learns_on_both_routes_exactly_as_on_the_emulator(run, mac):
     emulator = {"JAX_ANE_DEVICE": "emulator", "JAX_ANE_CHIP": standin.CHIP}
     assert run(mac, "auto", TRAIN.format(out="emulator"), **emulator)["evaluations"] == 0
+    expected = losses(mac.folder / "emulator")
+    assert abs(expected[0] - np.log(256)) < 0.2 and expected[-1] < expected[0] - 0.5
     for route in standin.ROUTES:
-        run(mac, route, TRAIN.format(out=route))
-        assert losses(mac.folder / route) == losses(mac.folder / "emulator")
+        # Each of the six steps runs four blocks both ways, and the classifier.
+        assert run(mac, route, TRAIN.format(out=route))["evaluations"] >= 6 * 9
+        assert losses(mac.folder / route) == expected

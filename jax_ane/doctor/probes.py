@@ -13,7 +13,7 @@ import numpy as np
 from jax_ane._native import hardware, mil
 
 _ROW_BYTES = 64  # C5
-_DTYPES = {"fp16": np.dtype(np.float16), "fp32": np.dtype(np.float32)}
+_DTYPES: dict[str, np.dtype] = {"fp16": np.dtype(np.float16), "fp32": np.dtype(np.float32)}
 
 Op = Callable[..., mil.Value]
 
