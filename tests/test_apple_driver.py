@@ -79,6 +79,17 @@ def test_the_systems_cache_spares_compiles_until_its_entry_fails(mac):
             assert (spent["loads"], spent["purges"], spent["compiles"]) == expected
         check(load(device, -probe.GAIN), -probe.GAIN)
         assert counts()["compiles"] == 2
+
+        # "must re-compile" blames the entry only when no other program can be in the way.
+        other = load(device, -probe.GAIN)
+        with configured(max_loaded=0):
+            with fails("load", "(too many programs)"):
+                load(device)
+            assert counts()["purges"] == 1
+            del other
+            with fails("load", "(too many programs)"):
+                load(device)
+            assert counts()["purges"] == 2
         """,
     )
 

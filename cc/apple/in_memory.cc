@@ -1,5 +1,6 @@
 #include "apple/in_memory.h"
 
+#include <atomic>
 #include <chrono>
 #include <mutex>
 #include <optional>
@@ -23,6 +24,8 @@ constexpr unsigned kQos = 21;  // QOS_CLASS_DEFAULT.
 constexpr std::chrono::milliseconds kLoadRetryDelay(100);
 // `_ANERequest` refuses more inputs, or more outputs, and says why only in the system's log.
 constexpr size_t kMaxPorts = 255;
+
+std::atomic<int> loaded_programs = 0;  // In this process.
 
 Id Require(Id object, const char* what) {
   if (!object) throw std::runtime_error(std::string("Apple's framework refused to create ") + what);
@@ -56,6 +59,7 @@ class InMemoryExecutable final : public Executable {
 
   ~InMemoryExecutable() override {
     if (!loaded_) return;
+    --loaded_programs;
     // Unloading deletes the staging directory, in which another process may be compiling the same program.
     std::optional<StagingDirectory> directory;
     host_->CleanUp(name_, [&] { directory.emplace(objc_.TemporaryDirectory(), identifier_); });
@@ -102,9 +106,11 @@ class InMemoryExecutable final : public Executable {
     if (cache == Route::Cache::kUse) {
       const std::optional<std::string> failure = TryLoadTwice();
       if (!failure) return true;
-      // A full engine is not the entry's fault, and this process may be unable to compile it again.
+      // A full engine is not the entry's fault, and this process may be unable to compile it again. But
+      // "must re-compile" may also mean what it says, and does once we have nothing left to unload.
       const std::runtime_error error(*failure);
-      if (KindOf(Step::kLoad, error) == DeviceError::Kind::kTooManyPrograms) throw error;
+      if (loaded_programs > 0 && KindOf(Step::kLoad, error) == DeviceError::Kind::kTooManyPrograms)
+        throw error;
     }
     // An entry that does not load may be damaged or out of date.
     framework_.purge.On(model_.get());
@@ -116,6 +122,7 @@ class InMemoryExecutable final : public Executable {
     for (bool last : {false, true}) {
       Id error = kNil;
       loaded_ = framework_.load.On(model_.get(), kQos, options_.get(), &error);
+      loaded_programs += loaded_;
       if (loaded_) break;
       if (last) return objc_.DescribeError(error);
       std::this_thread::sleep_for(kLoadRetryDelay);
