@@ -143,3 +143,20 @@ def test_a_chain_longer_than_one_fused_step():
     builder.output("y", value)
     array = np.random.default_rng(0).integers(-3, 4, x.shape)
     np.testing.assert_array_equal(run(builder.text(), {"x": array})["y"], 301 * array - 300)
+
+
+@pytest.mark.parametrize("chip", ["portable", "wide"])
+def test_long_rows_are_reduced_inside_a_fused_step(chip):
+    x = np.random.default_rng(0).integers(-2, 3, (3, 7, 2500)).astype(np.float64)
+    x[..., -1] = np.arange(3, 24).reshape(3, 7)
+    builder = mil.Builder()
+    doubled = builder.op("add", x=(source := builder.input("x", x.shape)), y=source)
+    cases = [(kind, axes) for axes in ([2], [1, 2], [0, 1, 2], [0, 2]) for kind in REDUCTIONS]
+    for i, (kind, axes) in enumerate(cases):
+        builder.output(f"y{i}", builder.op(kind, x=doubled, axes=axes, keep_dims=True))
+    results = run(builder.text(), {"x": x}, chip)
+    for i, (kind, axes) in enumerate(cases):
+        expected = REDUCTIONS[kind](2 * x, tuple(axes), keepdims=True)
+        np.testing.assert_allclose(
+            results[f"y{i}"], expected, rtol=2**-11 if abs(expected).max() > LARGEST_EXACT else 0
+        )

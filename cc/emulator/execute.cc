@@ -83,22 +83,32 @@ class Executor {
   }
 
   void operator()(const MapStep& step) const {
-    std::vector<const MapStep::Extreme*> extremes;
+    std::vector<const MapStep::Fold*> folds;
     for (const MapStep::Node& node : step.nodes) {
-      for (const MapStep::Extreme& extreme : node.extremes) extremes.push_back(&extreme);
+      for (const MapStep::Fold& fold : node.folds) folds.push_back(&fold);
     }
-    const size_t blocks = CeilDiv(step.count, kBlock);
-    std::vector<float> partials(extremes.size() * blocks);
-    ParallelFor(step.count, kGrain, [&](size_t begin, size_t end) {
+    const size_t length = step.count / step.rows, per_row = CeilDiv(length, kBlock),
+                 blocks = step.rows * per_row;
+    std::vector<float> partials(folds.size() * blocks);
+    ParallelFor(blocks, kGrain / kBlock, [&](size_t first, size_t end) {
       thread_local Buffer scratch;
       float* const slots = scratch.Reserve<float>(step.slots * kBlock);
-      for (size_t at = begin; at < end; at += kBlock) {
-        RunBlock(step, at, std::min(kBlock, end - at), at == begin, slots, partials, blocks);
+      for (const MapStep::Node& node : step.nodes) {
+        if (node.uniform()) Load(*node.source, 0, std::min(kBlock, length), slots + node.slot * kBlock);
+      }
+      for (size_t block = first; block < end; ++block) {
+        const size_t column = block % per_row * kBlock;
+        RunBlock(step, block / per_row * length + column, std::min(kBlock, length - column), slots, partials,
+                 block, blocks);
       }
     });
-    for (size_t i = 0; i < extremes.size(); ++i) {
-      const float value = kernels_.reduce(extremes[i]->reduction, &partials[i * blocks], blocks);
-      Store(&value, extremes[i]->to, 0, 1);
+    for (size_t i = 0; i < folds.size(); ++i) {
+      float* const values = &partials[i * blocks];
+      const size_t rows = folds[i]->to.count(), parts = blocks / rows;
+      for (size_t row = 0; row < rows; ++row) {
+        values[row] = kernels_.reduce(folds[i]->reduction, values + row * parts, parts);
+      }
+      Store(values, folds[i]->to, 0, rows);
     }
   }
 
@@ -168,22 +178,25 @@ class Executor {
   }
 
  private:
-  // Takes the elements from `begin` through every node. `partials` is [extremes, blocks].
-  void RunBlock(const MapStep& step, size_t begin, size_t count, bool fill_uniform, float* slots,
-                std::span<float> partials, size_t blocks) const {
+  // Takes the elements from `begin` through every node. `partials` is [folds, blocks].
+  void RunBlock(const MapStep& step, size_t begin, size_t count, float* slots, std::span<float> partials,
+                size_t block, size_t blocks) const {
     const auto slot = [&](int node) { return slots + step.nodes[node].slot * kBlock; };
-    size_t partial = begin / kBlock;
+    size_t partial = block;
     for (const MapStep::Node& node : step.nodes) {
       float* const values = slots + node.slot * kBlock;
-      if (!node.source) {
+      if (node.function == Function::kMul && step.nodes[node.operands[1]].uniform() &&
+          *slot(node.operands[1]) == 1) {
+        std::copy_n(slot(node.operands[0]), count, values);  // Most of the compiler's scale factors are one.
+      } else if (!node.source) {
         kernels_.apply(node.function, slot(node.operands[0]), slot(node.operands[1]), slot(node.operands[2]),
                        node.parameter, values, count);
-      } else if (fill_uniform || !node.uniform()) {
+      } else if (!node.uniform()) {
         Load(*node.source, begin, count, values);
       }
       for (const View& to : node.stores) Store(values, to, begin, count);
-      for (const MapStep::Extreme& extreme : node.extremes) {
-        partials[partial] = kernels_.reduce(extreme.reduction, values, count);
+      for (const MapStep::Fold& fold : node.folds) {
+        partials[partial] = kernels_.reduce(fold.reduction, values, count);
         partial += blocks;
       }
     }

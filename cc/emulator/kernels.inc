@@ -3,6 +3,9 @@
 template <class T>
 constexpr bool kEngine = std::is_same_v<T, Half>;
 
+// A fused step visits each of its tensors for one short block at a time, which the CPU does not foresee.
+constexpr size_t kAhead = 1024;
+
 ANE_INLINE Floats Where(Ints condition, Floats x) { return FromBits(condition & Bits(x)); }
 
 // A value that the hardware's conversion to float16, which rounds ties to even, takes to the engine's result.
@@ -133,7 +136,10 @@ void LoadAll(const T* from, float* to, size_t count) {
   constexpr Reading kReading = kEngine<T> ? Reading::kEngine : Reading::kIeee;
   size_t i = 0;
 #pragma GCC unroll 4
-  for (; i + kLanes <= count; i += kLanes) Store(Read(Load(from + i), kReading), to + i);
+  for (; i + kLanes <= count; i += kLanes) {
+    __builtin_prefetch(from + i + kAhead);
+    Store(Read(Load(from + i), kReading), to + i);
+  }
   if (i < count) StoreFirst(Read(LoadFirst(from + i, count - i), kReading), to + i, count - i);
 }
 
@@ -149,8 +155,10 @@ template <class T, bool kLimited>
 void StoreLimited(const float* from, T* to, size_t count, float floor, float ceiling) {
   size_t i = 0;
 #pragma GCC unroll 2
-  for (; i + kLanes <= count; i += kLanes)
+  for (; i + kLanes <= count; i += kLanes) {
+    __builtin_prefetch(to + i + kAhead, 1);
     Store(AsResult<T, kLimited>(Load(from + i), floor, ceiling), to + i);
+  }
   if (i < count)
     StoreFirst(AsResult<T, kLimited>(LoadFirst(from + i, count - i), floor, ceiling), to + i, count - i);
 }

@@ -13,7 +13,7 @@ std::vector<int> BuffersOf(const MapStep& step) {
   for (const MapStep::Node& node : step.nodes) {
     if (node.source) buffers.push_back(node.source->buffer);
     for (const View& view : node.stores) buffers.push_back(view.buffer);
-    for (const MapStep::Extreme& extreme : node.extremes) buffers.push_back(extreme.to.buffer);
+    for (const MapStep::Fold& fold : node.folds) buffers.push_back(fold.to.buffer);
   }
   return buffers;
 }

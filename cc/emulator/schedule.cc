@@ -16,6 +16,7 @@ using mil::Shape;
 using mil::ValueId;
 
 constexpr size_t kMaxFusedNodes = 128;  // Bounds a step's scratch memory.
+constexpr size_t kLongRow = 2048;  // Such rows fill whole blocks, so they are reduced as they are computed.
 
 constexpr std::pair<std::string_view, Function> kFunctions[] = {
     {"abs", Function::kAbs},
@@ -178,13 +179,20 @@ class Scheduler {
   void LowerReduction(ValueId id, Reduction reduction, const mil::ArgumentReader& in) {
     const ValueId x = in.Value("x");
     const View to = Allocate(id).Collapsed();
-    if (to.count() == 1 && (reduction == Reduction::kMax || reduction == Reduction::kMin)) {
+    const size_t rank = ShapeOf(x).size(), rows = to.count();
+    const std::vector<size_t> order = MoveToEnd(rank, in.Axes("axes", rank));
+    const bool is_watch = rows == 1 && (reduction == Reduction::kMax || reduction == Reduction::kMin);
+    const bool has_long_rows = reduction != Reduction::kMean && std::ranges::is_sorted(order) &&
+                               mil::NumElements(ShapeOf(x)) / rows >= kLongRow;
+    if (is_watch || has_long_rows) {
       const NodeId node = NodeOf(x);
-      Node(node).extremes.push_back({reduction, to});
-      return MarkWritten(to, node.step);
+      if (size_t& step_rows = Map(node.step).rows; rows == 1 || step_rows == 1 || step_rows == rows) {
+        step_rows = std::max(step_rows, rows);
+        Node(node).folds.push_back({reduction, to});
+        return MarkWritten(to, node.step);
+      }
     }
-    const size_t rank = ShapeOf(x).size();
-    const View from = Streamable(ViewOf(x).Permuted(MoveToEnd(rank, in.Axes("axes", rank)))).Collapsed();
+    const View from = Streamable(ViewOf(x).Permuted(order)).Collapsed();
     MarkWritten(to, Append(RowStep{from, to, from.count() / to.count(), reduction}));
   }
 

@@ -17,9 +17,9 @@ namespace ane::emulator {
 // Elementwise operations fused into one pass, which takes a cache-sized block at a time through all of them.
 // Its views are collapsed.
 struct MapStep {
-  // A reduction of all of a node's elements, such as an overflow watch.
-  struct Extreme {
-    Reduction reduction;  // kMax or kMin.
+  // A reduction of all of a node's elements, such as an overflow watch, or of each of the step's rows.
+  struct Fold {
+    Reduction reduction;  // Not kMean.
     View to;
   };
   struct Node {
@@ -29,7 +29,7 @@ struct MapStep {
     std::array<int, 3> operands = {};  // Unused ones repeat the first.
     float parameter = 0;
     std::vector<View> stores = {};
-    std::vector<Extreme> extremes = {};
+    std::vector<Fold> folds = {};
     int slot = 0;  // The scratch block that holds its values.
 
     // One value throughout, so that its slot is filled once.
@@ -37,6 +37,7 @@ struct MapStep {
   };
 
   size_t count = 0;
+  size_t rows = 1;  // No block crosses from one into the next.
   std::vector<Node> nodes = {};
   int slots = 0;
 };
