@@ -1,7 +1,7 @@
 """Orders the custom calls so that the host's work stays off the device's path.
 
 XLA reuses the buffer of a dW operand as soon as it can, which makes the next backward call wait for that product.
-One last call that reads every operand prevents the reuse, and the products then run beside the device.
+A later call that reads the operand puts off the reuse, and the products then run beside the device.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,8 @@ from jax_ane import _calls, _jax
 from jax_ane._region import region_p, reverse_mode_rule
 from jax_ane.compiler.function import Call, Expr, Function, Values, flatten, prune, trace
 from jax_ane.compiler.kernel import map_function
+
+_LEAST_LAG = 32  # How many products may fall behind the device: this, or a third of them. Their operands take memory.
 
 
 def run_scheduled(function: Function, args: Sequence[Any]) -> list[Any]:
@@ -28,10 +30,16 @@ def _evaluate(function: Function, *args: Any) -> list[Any]:
     postponed: list[Call] = []
     awaited: set[Expr] = set()
 
+    lag = max(_LEAST_LAG, sum(call.primitive is _calls.weight_grad_p for call in function.calls) // 3)
+
+    def release(pairs: list[tuple[Call, Call]]) -> None:
+        """Lets XLA reuse the operands of each first product, once the backward call behind the second has ended."""
+        arrays = [values[x] for call, later in pairs for x in (*call.results, *call.operands, later.operands[-1])]
+        values.update(zip((call.results[0] for call, _ in pairs), join_p.bind(*arrays)))
+
     def join() -> None:
         if len(products) > 1:
-            arrays = [values[x] for call in products for x in (*call.results, *call.operands)]
-            values.update(zip((call.results[0] for call in products), join_p.bind(*arrays)))
+            release([(call, call) for call in products])
         for call in postponed:
             _run(call, values)
         for collection in (products, postponed, awaited):
@@ -48,6 +56,8 @@ def _evaluate(function: Function, *args: Any) -> list[Any]:
         if call.primitive is _calls.weight_grad_p and not _is_joined(function, call):
             products.append(call)
             awaited.update(call.results)
+            if len(products) > lag:
+                release([(products.pop(0), call)])
     join()
     return [values[y] for y in function.outputs]
 
@@ -86,7 +96,7 @@ def _run(call: Call, values: Values) -> None:
     values.update(zip(call.results, carry + ys, strict=True))
 
 
-_GROUP = 4  # A product and its three operands.
+_GROUP = 5  # A product, its three operands, and a value to wait for.
 
 
 def _join(*args: Any) -> list[Any]:

@@ -153,6 +153,20 @@ def test_weight_gradients_are_awaited_once_and_unused_ones_dropped():
     assert spending(jax.jit(lambda p, x: gradient(p, x)["up"]), *args)[1].weight_grad_calls == 2
 
 
+@pytest.mark.slow
+def test_a_deep_stack_releases_old_operands_and_changes_no_bit():
+    x, *weights = np.random.default_rng(0).standard_normal((36, 8, 8), np.float32) / 3
+
+    def stack(weights, x):
+        for w in weights:
+            x = x + ane.matmul(x, w) / 4
+        return x.sum()
+
+    scheduled = jax.jit(jax.grad(ane.schedule(stack))).lower(weights, x)
+    assert scheduled.as_text().count("@jax_ane_join") == 4  # Three early ones, and one for the last 32 products.
+    np.testing.assert_array_equal(scheduled.compile()(weights, x), jax.jit(jax.grad(stack))(weights, x))
+
+
 def test_explain_counts_what_a_call_does():
     fn = between(jnp.sin)
     args = Case(fn, BLOCK, X).arguments()
