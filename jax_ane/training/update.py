@@ -41,11 +41,13 @@ def lr_schedule(settings: Settings) -> optax.Schedule:
     )
 
 
-def _optimizer(settings: Settings, lr: jax.typing.ArrayLike) -> optax.GradientTransformation:
+def _optimizer(
+    settings: Settings, lr: jax.typing.ArrayLike, scale: jax.typing.ArrayLike = 1
+) -> optax.GradientTransformation:
     # AdamW is spelled out, since the names in a checkpoint follow the structure of this chain.
     matrices = functools.partial(jax.tree.map, lambda leaf: leaf.ndim > 1)  # gains and biases do not decay
     return optax.chain(
-        optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity(),
+        optax.scale(scale),
         optax.scale_by_adam(_ADAM_B1, _ADAM_B2, _ADAM_EPS),
         optax.add_decayed_weights(settings.weight_decay, matrices),
         optax.scale_by_learning_rate(lr),
@@ -58,10 +60,10 @@ def init_state(settings: Settings, params: Params) -> State:
     return State(step, skipped, params, _optimizer(settings, settings.lr).init(params))
 
 
-def mean_loss_and_grads(
+def summed_loss_and_grads(
     objective: Objective, params: Params, micro_batches: Any, *frozen: Any, axes: tuple[str, ...] = ()
-) -> tuple[jax.Array, Params]:
-    """Returns the loss per token and its gradient, as if all micro-batches were one batch.
+) -> tuple[tuple[jax.Array, jax.Array], Params]:
+    """Returns the summed loss with its count of tokens, and its gradient, as if all micro-batches were one batch.
 
     They lie along the first axis of each leaf of `micro_batches` and, under `shard_map`, along the mesh's `axes`.
     """
@@ -75,8 +77,7 @@ def mean_loss_and_grads(
         accumulate = lambda so_far, micro_batch: (jax.tree.map(jnp.add, so_far, sums(micro_batch)), None)
         return jax.lax.scan(accumulate, zeros, micro_batches)[0]
 
-    (total, count), grads = jax.lax.psum(add_up(params, micro_batches, *frozen), axes)
-    return total / count, jax.tree.map(lambda grad: grad / count, grads)
+    return jax.lax.psum(add_up(params, micro_batches, *frozen), axes)
 
 
 def make_update(objective: Objective, settings: Settings, mesh: Mesh | None = None) -> Update:
@@ -89,12 +90,14 @@ def make_update(objective: Objective, settings: Settings, mesh: Mesh | None = No
     axes = () if mesh is None else mesh.axis_names
 
     def update(state: State, micro_batches: Any, frozen: tuple[Any, ...]) -> tuple[State, dict[str, jax.Array]]:
-        loss, grads = mean_loss_and_grads(objective, state.params, micro_batches, *frozen, axes=axes)
-        lr, grad_norm = schedule(state.step), optax.tree.norm(grads)
+        (total, count), grads = summed_loss_and_grads(objective, state.params, micro_batches, *frozen, axes=axes)
+        loss, lr, grad_norm = total / count, schedule(state.step), optax.tree.norm(grads) / count
+        # One factor averages and clips. XLA folds it into Adam's passes, where each division would get its own.
+        scale = (settings.clip / jnp.maximum(grad_norm, settings.clip) if settings.clip else 1) / count
         is_finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
 
         def apply(params: Params, opt_state: optax.OptState) -> tuple[Params, optax.OptState]:
-            updates, opt_state = _optimizer(settings, lr).update(grads, opt_state, params)
+            updates, opt_state = _optimizer(settings, lr, scale).update(grads, opt_state, params)
             return optax.apply_updates(params, updates), opt_state
 
         trained = jax.lax.cond(is_finite, apply, lambda *kept: kept, state.params, state.opt_state)

@@ -25,7 +25,10 @@ def test_micro_batches_of_0_3_and_29_counted_tokens_give_the_joined_gradient(sma
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[..., 1:])[weights > 0].mean()
 
     objective = lambda params, batch: models.loss_sum(config, params, *batch)
-    actual = jax.jit(functools.partial(update.mean_loss_and_grads, objective))(params, (tokens, weights))
+    (total, count), grads = jax.jit(functools.partial(update.summed_loss_and_grads, objective))(
+        params, (tokens, weights)
+    )
+    actual = jax.tree.map(lambda leaf: leaf / count, (total, grads))
     for leaf, expected in zip(*map(jax.tree.leaves, (actual, jax.jit(jax.value_and_grad(joined))(params)))):
         assert np.linalg.norm(leaf - expected) < 1e-2 * np.linalg.norm(expected)
 
