@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 __all__ = [
     "device",
     "explain",
+    "freeze",
     "kernel",
     "matmul",
     "models",
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from jax_ane import models, runtime, testing
     from jax_ane._api import kernel, matmul, offload, schedule
     from jax_ane._explain import explain
+    from jax_ane._freeze import freeze
     from jax_ane._resident import resident
     from jax_ane._runtime import device, stats
 else:
@@ -29,6 +31,7 @@ else:
     _HOMES = {
         "device": "_runtime",
         "explain": "_explain",
+        "freeze": "_freeze",
         "kernel": "_api",
         "offload": "_api",
         "schedule": "_api",

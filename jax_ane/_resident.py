@@ -13,12 +13,15 @@ from jax_ane import _jax, _native, _runtime
 class Resident:
     """Keeps frozen weights in their surfaces until it is closed or collected. `ane.resident` makes one."""
 
-    def __init__(self, views: list[np.ndarray]) -> None:
+    def __init__(self, params: Any, baking: _native.Baking, is_internal: bool = False) -> None:
+        """An internal handle also stands for equal copies of its arrays, and never warns."""
         _runtime.register()
-        self._views = views
+        leaves = jax.tree.leaves_with_path(params)
+        views = [view for path, leaf in leaves for view in _hold(f"params{jax.tree_util.keystr(path)}", leaf)]
+        self._views, self._baking = views, baking
         self._staged_before = _runtime.stats().weight_bytes_staged
-        _native.pin_weights(_addresses(views))
-        self._release = weakref.finalize(self, _abandon, views)
+        _native.pin_weights(_addresses(views), baking, [view.nbytes * is_internal for view in views])
+        self._release = weakref.finalize(self, _unpin if is_internal else _abandon, views, baking)
         self._release.atexit = False
 
     @property
@@ -31,7 +34,7 @@ class Resident:
         if not self._release.detach():
             return
         missed = self._views and not self.staged_bytes and _runtime.stats().weight_bytes_staged > self._staged_before
-        _unpin(self._views)
+        _unpin(self._views, self._baking)
         if missed:
             warnings.warn(
                 "ane.resident had no effect: kernels staged weights, but never these arrays. Pass them to the jitted "
@@ -46,7 +49,7 @@ class Resident:
         self.close()
 
 
-def resident(params: Any) -> Resident:
+def resident(params: Any, *, bake: bool = False) -> Resident:
     """Declares weights frozen, so that they are converted for the device once and not in every jitted step.
 
         with ane.resident(base):
@@ -58,12 +61,13 @@ def resident(params: Any) -> Resident:
 
     Args:
       params: a pytree of `jax.Array`s on the CPU, to be passed to jitted functions as arguments.
+      bake: also compile them into the programs that use them, as constants. Every layer then needs programs of its own,
+        and results change by float16 rounding. Past 80 programs, the rest stream their weights, with a notice.
 
     Returns:
       A handle, which is also a context manager. Keep it: the surfaces last until it is closed or collected.
     """
-    leaves = jax.tree.leaves_with_path(params)
-    return Resident([view for path, leaf in leaves for view in _hold(f"params{jax.tree_util.keystr(path)}", leaf)])
+    return Resident(params, _native.Baking.float16 if bake else _native.Baking.none)
 
 
 def _hold(name: str, leaf: Any) -> list[np.ndarray]:
@@ -90,14 +94,14 @@ def _addresses(views: list[np.ndarray]) -> list[int]:
     return [view.ctypes.data for view in views]
 
 
-def _unpin(views: list[np.ndarray]) -> None:
-    _native.unpin_weights(_addresses(views))
+def _unpin(views: list[np.ndarray], baking: _native.Baking) -> None:
+    _native.unpin_weights(_addresses(views), baking)
     views.clear()  # Only now may the addresses be reused.
 
 
-def _abandon(views: list[np.ndarray]) -> None:
+def _abandon(views: list[np.ndarray], baking: _native.Baking) -> None:
     unused = views and not _native.resident_bytes(_addresses(views))
-    _unpin(views)
+    _unpin(views, baking)
     if unused:
         message = "ane.resident had no effect: its handle was dropped before any kernel used the weights."
         warnings.warn(message, stacklevel=3)

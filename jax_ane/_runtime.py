@@ -62,6 +62,7 @@ class Stats(Report):
       retries: Passes repeated at another scale because values had left float16's range.
       recomputes: Backward calls that ran their forward pass again because its taps were gone.
       weight_bytes_staged: Bytes of weights written to surfaces, padding included.
+      weight_bytes_baked: Bytes of the blob files of programs with baked weights.
       activation_bytes_moved: Bytes of all else written to or read from surfaces, padding included.
       weight_grad_calls: dW products on the CPU.
       device_seconds: Time in evaluations on the device.
@@ -78,6 +79,7 @@ class Stats(Report):
     retries: int
     recomputes: int
     weight_bytes_staged: int
+    weight_bytes_baked: int
     activation_bytes_moved: int
     weight_grad_calls: int
     device_seconds: float

@@ -16,6 +16,7 @@ class Traced(NamedTuple):
     arrays: list[Any]  # The function's arguments: the dynamic leaves, and then what it closes over.
     dependences: tuple[Dependence, ...]
     rebuild: Callable[[Sequence[Any]], Any]  # From the function's outputs to the user's result.
+    num_captured: int
 
 
 def trace_call(fn: Callable[..., Any], args: tuple, kwargs: dict, keep_checkpoints: bool = True) -> Traced:
@@ -25,27 +26,28 @@ def trace_call(fn: Callable[..., Any], args: tuple, kwargs: dict, keep_checkpoin
     """
     first = jax.tree.leaves(args[:1])
     arrays, rebuild_arguments = _separate(
-        (args, kwargs), lambda i, leaf: _is_array(leaf) or (i >= len(first) and isinstance(leaf, float))
+        (args, kwargs), lambda i, leaf: is_array(leaf) or (i >= len(first) and isinstance(leaf, float))
     )
     rebuilders = []
 
     def flat(*arrays: Any) -> list[Any]:
         args, kwargs = rebuild_arguments(arrays)
-        results, rebuild = _separate(fn(*args, **kwargs), lambda _, leaf: _is_array(leaf))
+        results, rebuild = _separate(fn(*args, **kwargs), lambda _, leaf: is_array(leaf))
         rebuilders.append(rebuild)
         return results
 
     function, captured = flatten(jax.make_jaxpr(flat)(*arrays), RULE_CALLS if keep_checkpoints else DERIVATIVE_RULES)
-    count, total = sum(map(_is_array, first)), len(function.inputs)
+    count, total = sum(map(is_array, first)), len(function.inputs)
     # A function of its weights alone must have closed over its data, or else have it among them.
     inputs = range(count, len(arrays)) or range(count, total) or range(total)
     dependences = tuple(
         Dependence(i not in inputs, i in inputs, i in inputs and x.is_float) for i, x in enumerate(function.inputs)
     )
-    return Traced(function, arrays + captured, dependences, lambda ys: rebuilders[0](list(map(jnp.asarray, ys))))
+    rebuild = lambda outputs: rebuilders[0](list(map(jnp.asarray, outputs)))
+    return Traced(function, arrays + captured, dependences, rebuild, len(captured))
 
 
-def _is_array(leaf: Any) -> bool:
+def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.number | np.bool_)
 
 

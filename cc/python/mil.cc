@@ -1,4 +1,5 @@
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -8,6 +9,7 @@
 #include "base/half.h"
 #include "device/chips.h"
 #include "device/rules.h"
+#include "mil/bake.h"
 #include "mil/blob.h"
 #include "mil/builder.h"
 #include "mil/check.h"
@@ -208,12 +210,27 @@ void BindChips(nb::module_& module) {
   module.def("chip_of_brand", &ChipOfBrand, "brand"_a);
 }
 
+nb::tuple BakeText(std::string_view text, const std::map<size_t, Array>& arrays, bool int8) {
+  const mil::Program program = mil::Parse(text);
+  std::map<size_t, mil::BakedInput> inputs;
+  for (const auto& [position, array] : arrays) {
+    const mil::Type type = SignatureOf(program).inputs.at(position).type;
+    if (array.dtype() != kFloat16 || array.size() != type.rows() * type.columns()) {
+      throw mil::Error("expected float16 values for " + ToString(type));
+    }
+    inputs[position] = {static_cast<const Half*>(array.data()), type.columns(), int8};
+  }
+  const mil::Baked baked = mil::Bake(program, inputs);
+  return nb::make_tuple(mil::Print(baked.program), nb::bytes(baked.weights.data(), baked.weights.size()));
+}
+
 }  // namespace
 
 void BindMil(nanobind::module_ module) {
   BindBuilder(module);
   BindProgram(module);
   BindChips(module);
+  module.def("bake", BakeText, "text"_a, "inputs"_a, "int8"_a = false);
 }
 
 }  // namespace ane

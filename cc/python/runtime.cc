@@ -55,15 +55,15 @@ void ForEachAddress(const Addresses& addresses, Visit visit) {
   });
 }
 
-void PinWeights(const Addresses& addresses) {
-  ForEachAddress(addresses, [](Runtime& runtime, const void* address) { runtime.residents().Pin(address); });
+void PinWeights(const Addresses& addresses, Baking baking, const std::vector<size_t>& sizes) {
+  size_t i = 0;
+  ForEachAddress(addresses, [&](Runtime& runtime, const void* address) {
+    runtime.residents().Pin(address, baking, sizes.at(i++));
+  });
 }
 
-void UnpinWeights(const Addresses& addresses) {
-  ForEachAddress(addresses, [](Runtime& runtime, const void* address) {
-    runtime.residents().Unpin(address);
-    runtime.weights().DropIf([&](const StagedWeight& staged) { return staged.source == address; });
-  });
+void UnpinWeights(const Addresses& addresses, Baking baking) {
+  ForEachAddress(addresses, [&](Runtime& runtime, const void* address) { runtime.Unpin(address, baking); });
 }
 
 size_t ResidentBytes(const Addresses& addresses) {
@@ -97,6 +97,7 @@ nb::dict Totals() {
   totals["retries"] = stats.retries.load();
   totals["recomputes"] = stats.recomputes.load();
   totals["weight_bytes_staged"] = stats.weight_bytes_staged.load();
+  totals["weight_bytes_baked"] = stats.weight_bytes_baked.load();
   totals["activation_bytes_moved"] = stats.activation_bytes_moved.load();
   totals["weight_grad_calls"] = stats.weight_grad_calls.load();
   totals["device_seconds"] = stats.device_ns.total * 1e-9;
@@ -131,8 +132,12 @@ void BindRuntime(nb::module_ module) {
   module.attr("RESTART_ADVICE") = std::string(proof::kRestartAdvice);
   module.def("open_device", OpenDevice, nb::call_guard<nb::gil_scoped_release>());
   module.def("drain", [] { Dispatcher::Get().Drain(); }, nb::call_guard<nb::gil_scoped_release>());
-  module.def("pin_weights", PinWeights, "addresses"_a);
-  module.def("unpin_weights", UnpinWeights, "addresses"_a);
+  nb::enum_<Baking>(module, "Baking")
+      .value("none", Baking::kNone)
+      .value("float16", Baking::kFloat16)
+      .value("int8", Baking::kInt8);
+  module.def("pin_weights", PinWeights, "addresses"_a, "baking"_a, "sizes"_a);
+  module.def("unpin_weights", UnpinWeights, "addresses"_a, "baking"_a);
   module.def("resident_bytes", ResidentBytes, "addresses"_a);
   module.def("enable_null_device", EnableNullDevice, "enabled"_a, "backward_seconds"_a = 0.0);
   module.def("start_trace", [] { Dispatcher::Get().stats.trace.Start(); });

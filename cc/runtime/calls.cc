@@ -83,7 +83,8 @@ void ReportWide(Runtime& runtime, const Kernel& kernel, Outcome outcome) {
 
 Ticket KeepTape(Runtime& runtime, RunId run, const Kernel& kernel, const std::shared_ptr<const Plan>& plan,
                 const Evaluation& forward) {
-  Tape tape{kernel.key, plan, forward.ranges(), std::vector<SharedSurface>(plan->slots.size())};
+  Tape tape{kernel.key, plan, forward.ranges(), std::vector<SharedSurface>(plan->slots.size()),
+            forward.baked()};
   const Phase& backward = plan->phases[1];
   for (int slot : backward.inputs) tape.slots[slot] = forward.slots()[slot];
   for (const Transfer& transfer : backward.results) {

@@ -58,7 +58,7 @@ size_t ChannelBytes(const Slot& slot, Format format) {
   return SlotBytes({1, slot.rows, slot.columns}, format);
 }
 
-SharedWeight Convert(Runtime& runtime, const Array& weight, const Layout& layout) {
+SharedWeight Convert(Runtime& runtime, const Array& weight, const Layout& layout, Baking baking) {
   SurfacePool& pool = runtime.pool();
   Stopwatch stopwatch(runtime.stats().staging_ns);
   std::vector<SharedSurface> surfaces;
@@ -71,13 +71,14 @@ SharedWeight Convert(Runtime& runtime, const Array& weight, const Layout& layout
     Stage(weight, layout, exponent, storage);
     runtime.stats().weight_bytes_staged += LayoutBytes(layout, Format::kHalf);
   }
-  return std::make_shared<const StagedWeight>(StagedWeight{weight.data, layout, magnitude, surfaces});
+  return std::make_shared<const StagedWeight>(StagedWeight{weight.data, layout, magnitude, surfaces, baking});
 }
 
 }  // namespace
 
 SharedWeight StageWeight(Runtime& runtime, const Array& weight, const Layout& layout) {
-  return runtime.residents().Get(weight, layout, [&] { return Convert(runtime, weight, layout); });
+  return runtime.residents().Get(weight, layout,
+                                 [&](Baking baking) { return Convert(runtime, weight, layout, baking); });
 }
 
 Evaluation::Evaluation(Runtime& runtime, const Plan& plan, Format format)
@@ -88,7 +89,8 @@ Evaluation::Evaluation(Runtime& runtime, const Tape& tape)
       plan_(*tape.plan),
       format_(Format::kHalf),
       ranges_(tape.ranges),
-      slots_(tape.slots) {}
+      slots_(tape.slots),
+      baked_(tape.baked) {}
 
 Outcome Evaluation::Run(const PhaseCall& call) {
   const Phase& phase = call.phase;
@@ -147,7 +149,10 @@ bool Evaluation::Observe(const PhaseCall& call, std::vector<Input>& inputs) {
     ranges_.ObserveWeight(transfer.value, *staged->magnitude);
     input.peak = staged->magnitude->peak;
     input.exponent = WeightExponent(*staged->magnitude);
-    for (size_t i = 0; i < layout.size(); ++i) slots_[transfer.windows[i].slot] = staged->surfaces[i];
+    for (size_t i = 0; i < layout.size(); ++i) {
+      slots_[transfer.windows[i].slot] = staged->surfaces[i];
+      if (staged->baking != Baking::kNone) baked_[transfer.windows[i].slot] = {staged, i};
+    }
   }
   return true;
 }
@@ -195,11 +200,29 @@ void Evaluation::FillScalars(const Phase& phase) {
 }
 
 void Evaluation::EvaluateOnDevice(const PhaseCall& call) {
+  WeightTiles constants;  // By position among the inputs.
+  for (size_t i = 0; i < call.phase.inputs.size(); ++i) {
+    if (const auto found = baked_.find(call.phase.inputs[i]); found != baked_.end())
+      constants[i] = found->second;
+  }
+  const auto probes = [&](int seed) {
+    std::optional<proof::ProbeInputs> probe = Rehearse(runtime_, plan_, call, seed);
+    for (auto at = constants.rbegin(); probe && at != constants.rend(); ++at) {
+      probe->surfaces.erase(probe->surfaces.begin() + at->first);
+    }
+    return probe;
+  };
+  std::shared_ptr<Executable> program;
+  if (!constants.empty()) program = runtime_.BakedProgramFor(call.name, call.mil, constants, probes);
+  if (!program) {
+    constants.clear();
+    program = runtime_.ProgramFor(call.name, call.mil, probes);
+  }
   std::vector<Surface*> inputs, outputs;
-  for (int slot : call.phase.inputs) inputs.push_back(slots_[slot].get());
+  for (size_t i = 0; i < call.phase.inputs.size(); ++i) {
+    if (!constants.contains(i)) inputs.push_back(slots_[call.phase.inputs[i]].get());
+  }
   for (int slot : call.phase.outputs) outputs.push_back(slots_[slot].get());
-  const std::shared_ptr<Executable> program = runtime_.ProgramFor(
-      call.name, call.mil, [&](int seed) { return Rehearse(runtime_, plan_, call, seed); });
   Stopwatch stopwatch(runtime_.stats().device_ns);
   ++runtime_.stats().dispatches;
   if (const NullDevice& null_device = runtime_.null_device(); null_device.enabled()) {

@@ -43,6 +43,7 @@ class Evaluation {
 
   const Ranges& ranges() const { return ranges_; }
   const std::vector<SharedSurface>& slots() const { return slots_; }
+  const WeightTiles& baked() const { return baked_; }
   // What each of the last phase's results must be multiplied by.
   const std::vector<float>& factors() const { return factors_; }
 
@@ -71,6 +72,7 @@ class Evaluation {
   const Format format_;
   Ranges ranges_;
   std::vector<SharedSurface> slots_;
+  WeightTiles baked_;  // The slots that programs are to hold as constants.
   std::vector<float> factors_;
 };
 

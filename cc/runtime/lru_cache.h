@@ -22,12 +22,16 @@ class LruCache {
     std::lock_guard lock(mutex_);
     auto found = entries_.find(key);
     if (found == entries_.end()) {
-      while (entries_.size() >= capacity_ && EvictOne()) {
-      }
+      EvictDownTo(capacity_ - 1);
       found = entries_.emplace(key, Entry{make(), 0}).first;
     }
     found->second.last_use = ++clock_;
     return found->second.value;
+  }
+
+  void SetCapacity(size_t capacity) {
+    std::lock_guard lock(mutex_);
+    EvictDownTo(capacity_ = capacity);
   }
 
  private:
@@ -35,6 +39,11 @@ class LruCache {
     std::shared_ptr<Value> value;
     uint64_t last_use;
   };
+
+  void EvictDownTo(size_t size) {
+    while (entries_.size() > size && EvictOne()) {
+    }
+  }
 
   bool EvictOne() {
     const auto in_use = [](const auto& item) { return item.second.value.use_count() > 1; };
@@ -45,7 +54,7 @@ class LruCache {
     return true;
   }
 
-  const size_t capacity_;
+  size_t capacity_;
   std::mutex mutex_;
   std::unordered_map<std::string, Entry> entries_;
   uint64_t clock_ = 0;

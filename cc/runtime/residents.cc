@@ -1,18 +1,39 @@
 #include "runtime/residents.h"
 
+#include <algorithm>
+#include <cstring>
+
 namespace ane {
 
-void Residents::Pin(const void* address) {
+void Residents::Pin(const void* address, Baking baking, size_t size_bytes) {
   std::lock_guard lock(mutex_);
   std::shared_ptr<Entry>& entry = entries_[address];
   if (!entry) entry = std::make_shared<Entry>();
-  ++entry->pins;
+  entry->size_bytes = std::max(entry->size_bytes, size_bytes);
+  std::lock_guard entry_lock(entry->mutex);
+  entry->pins.insert(baking);
 }
 
-void Residents::Unpin(const void* address) {
+void Residents::Unpin(const void* address, Baking baking) {
   std::lock_guard lock(mutex_);
   const auto found = entries_.find(address);
-  if (found != entries_.end() && --found->second->pins == 0) entries_.erase(found);
+  if (found == entries_.end()) return;
+  const std::shared_ptr<Entry> entry = found->second;
+  std::lock_guard entry_lock(entry->mutex);
+  entry->pins.extract(baking);
+  std::erase_if(entry->staged, [&](const auto& item) { return !entry->pins.contains(item.second->baking); });
+  if (entry->pins.empty()) entries_.erase(found);
+}
+
+// Holds the lock throughout, since only its pin keeps the original's memory alive.
+std::shared_ptr<Residents::Entry> Residents::FindCopy(const Array& weight) {
+  if (weight.type != Array::Type::kF32) return nullptr;
+  std::lock_guard lock(mutex_);
+  for (const auto& [address, entry] : entries_) {
+    const bool is_as_long = entry->size_bytes == weight.count() * sizeof(float);
+    if (is_as_long && std::memcmp(address, weight.data, entry->size_bytes) == 0) return entry;
+  }
+  return nullptr;
 }
 
 std::shared_ptr<Residents::Entry> Residents::Find(const void* address) {
@@ -31,15 +52,17 @@ size_t Residents::StagedBytes(const void* address) {
 }
 
 SharedWeight Residents::Get(const Array& weight, const Layout& layout,
-                            const std::function<SharedWeight()>& stage) {
-  const std::shared_ptr<Entry> entry = Find(weight.data);
-  if (!entry) return stage();
+                            const std::function<SharedWeight(Baking)>& stage) {
+  std::shared_ptr<Entry> entry = Find(weight.data);
+  if (!entry) entry = FindCopy(weight);
+  if (!entry) return stage(Baking::kNone);
   std::lock_guard lock(entry->mutex);
+  const Baking baking = entry->pins.empty() ? Baking::kNone : *entry->pins.rbegin();
   // XLA may hand over the same memory as another type.
   for (const auto& [type, staged] : entry->staged) {
-    if (type == weight.type && staged->layout == layout) return staged;
+    if (type == weight.type && staged->layout == layout && staged->baking == baking) return staged;
   }
-  return entry->staged.emplace_back(weight.type, stage()).second;
+  return entry->staged.emplace_back(weight.type, stage(baking)).second;
 }
 
 }  // namespace ane

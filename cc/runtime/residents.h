@@ -10,6 +10,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -18,34 +19,42 @@
 
 namespace ane {
 
+// Whether programs hold a weight as a constant, and in what form.
+enum class Baking { kNone, kFloat16, kInt8 };
+
 // A weight in float16, at WeightExponent(*magnitude).
 struct StagedWeight {
   const void* source;  // Never read: an address does not identify values, and only guides eviction.
   Layout layout;
   std::optional<Magnitude> magnitude;   // Empty if the weight is not finite.
   std::vector<SharedSurface> surfaces;  // One for each tile.
+  Baking baking;
 };
 using SharedWeight = std::shared_ptr<const StagedWeight>;
 
 // Thread-safe.
 class Residents {
  public:
-  // Pins nest: the surfaces go with an address's last one.
-  void Pin(const void* address);
-  void Unpin(const void* address);
+  // Pins nest: the surfaces go with an address's last one, and the strongest baking holds. With `size_bytes`,
+  // an equal copy counts as the same weight; jit makes one of each array that it closes over.
+  void Pin(const void* address, Baking baking, size_t size_bytes);
+  void Unpin(const void* address, Baking baking);
   size_t StagedBytes(const void* address);
 
   // Returns what `stage` returns, which for a pinned weight it calls only once for each layout.
-  SharedWeight Get(const Array& weight, const Layout& layout, const std::function<SharedWeight()>& stage);
+  SharedWeight Get(const Array& weight, const Layout& layout,
+                   const std::function<SharedWeight(Baking)>& stage);
 
  private:
   struct Entry {
-    int pins = 0;      // Guarded by `mutex_`.
-    std::mutex mutex;  // Held while staging.
+    size_t size_bytes = 0;  // Guarded by `mutex_`.
+    std::mutex mutex;       // Held while staging. Guards the rest.
+    std::multiset<Baking> pins;
     std::vector<std::pair<Array::Type, SharedWeight>> staged;
   };
 
   std::shared_ptr<Entry> Find(const void* address);
+  std::shared_ptr<Entry> FindCopy(const Array& weight);
 
   std::mutex mutex_;
   std::map<const void*, std::shared_ptr<Entry>> entries_;

@@ -103,6 +103,28 @@ std::shared_ptr<Executable> Runtime::ProgramFor(const std::string& name, const s
   return programs_.Get(mil, [&] { return Open().ladder->Load({name, mil, ""}, std::move(probes)); });
 }
 
+std::shared_ptr<Executable> Runtime::BakedProgramFor(const std::string& name, const std::string& mil,
+                                                     const WeightTiles& inputs, proof::ProbeMaker probes) {
+  const auto load = [&](std::string text, std::string weights, size_t count) {
+    programs_.SetCapacity(kMaxPrograms - count);
+    stats_.weight_bytes_baked += weights.size();
+    return Open().ladder->Load({name, std::move(text), std::move(weights)}, std::move(probes));
+  };
+  std::shared_ptr<Executable> program = bakery_.ProgramFor(mil, inputs, load);
+  if (!program) {
+    AnnounceOnce("bakery", std::to_string(Bakery::kMaxPrograms) +
+                               " programs have baked weights, and the engine can keep no more loaded; the "
+                               "rest stream theirs in float16");
+  }
+  return program;
+}
+
+void Runtime::Unpin(const void* address, Baking baking) {
+  residents_.Unpin(address, baking);
+  weights_.DropIf([&](const StagedWeight& staged) { return staged.source == address; });
+  programs_.SetCapacity(kMaxPrograms - bakery_.Sweep());
+}
+
 std::shared_ptr<const WideProgram> Runtime::WideProgramFor(const std::string& name, const std::string& mil) {
   return wide_programs_.Get(
       mil, [&] { return std::make_shared<const WideProgram>(ProgramSource{name, mil, ""}, Open().blas); });

@@ -13,6 +13,7 @@
 #include "emulator/emulator.h"
 #include "proof/probe.h"
 #include "proof/settings.h"
+#include "runtime/bakery.h"
 #include "runtime/lru_cache.h"
 #include "runtime/null_device.h"
 #include "runtime/plan.h"
@@ -45,6 +46,7 @@ struct Tape {
   std::shared_ptr<const Plan> plan;  // Which `ranges` points to.
   Ranges ranges;
   std::vector<SharedSurface> slots;  // Null for those that the backward phase does not need.
+  WeightTiles baked;                 // By slot.
 };
 
 // Thread-safe. Constructing one opens nothing and starts no thread.
@@ -71,6 +73,10 @@ class Runtime {
   std::shared_ptr<const Plan> PlanFor(const std::string& key, const std::string& text);
   std::shared_ptr<Executable> ProgramFor(const std::string& name, const std::string& mil,
                                          proof::ProbeMaker probes = nullptr);
+  // Null, with a notice, if no more baked programs fit. `probes` makes the inputs that are left.
+  std::shared_ptr<Executable> BakedProgramFor(const std::string& name, const std::string& mil,
+                                              const WeightTiles& inputs, proof::ProbeMaker probes);
+  void Unpin(const void* address, Baking baking);
   std::shared_ptr<const WideProgram> WideProgramFor(const std::string& name, const std::string& mil);
 
   // Writes one line to standard error, unless the topic has had its line.
@@ -99,6 +105,7 @@ class Runtime {
   LruCache<const WideProgram> wide_programs_;
   TicketStore<StagedWeight> weights_;
   Residents residents_;
+  Bakery bakery_;
   TicketStore<Tape> tapes_;
 };
 

@@ -21,7 +21,7 @@ struct Timer {
 struct Stats {
   Trace trace;
   Counter compiles{0}, dispatches{0}, probes{0}, retries{0}, recomputes{0};
-  Counter weight_bytes_staged{0}, activation_bytes_moved{0}, weight_grad_calls{0};
+  Counter weight_bytes_staged{0}, weight_bytes_baked{0}, activation_bytes_moved{0}, weight_grad_calls{0};
   Timer device_ns{"device", trace}, staging_ns{"staging", trace}, weight_grad_ns{"dW", trace};
   Counter fallbacks{0}, nonfinite_calls{0}, live_surfaces{0};
 };

@@ -1,7 +1,7 @@
 """Typed MIL programs. Malformed text and ill-typed operations raise ValueError."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -98,3 +98,4 @@ def check(text: str, chip: str = "portable") -> None:
 
 def chip(name: str) -> Chip: ...
 def chip_of_brand(brand: str) -> Chip: ...
+def bake(text: str, inputs: dict[int, Any], int8: bool = False) -> tuple[str, bytes]: ...

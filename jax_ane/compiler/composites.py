@@ -64,6 +64,8 @@ softmax_p = _define(
 normalize_p = _define("ane_normalize", _normalize, _normalize_tangents)
 # Always runs on the host, where the mask still has its full range.
 floor_mask_p = _define("ane_floor_mask", lambda x: [jnp.maximum(x, MASK_FLOOR)], lambda x, dx, y: [dx])
+# Rounds to int8's values. Gradients pass straight through.
+to_int8_p = _define("ane_to_int8", lambda x: [jnp.clip(jax.lax.round(x), -128, 127)], lambda x, dx, y: [dx])
 
 
 def softmax(x: Any, axis: int) -> Any:
@@ -77,3 +79,7 @@ def normalize(x: Any, axis: int, eps: float) -> Any:
 
 def floor_mask(x: Any) -> Any:
     return floor_mask_p.bind(x)[0]
+
+
+def to_int8(x: Any) -> Any:
+    return to_int8_p.bind(x)[0]

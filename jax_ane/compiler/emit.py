@@ -90,6 +90,9 @@ class _Emitter:
             if condition is None or condition.shape != values[0].shape:
                 condition = self.builder.op("greater", x=values[0], y=0.0)
             return self.builder.op("select", cond=condition, a=values[1], b=values[2])
+        if node.op == "to_int8":
+            rounded = self.builder.op("quantize", input=values[0], scale=1.0, output_dtype="int8")
+            return self.builder.op("dequantize", input=rounded, scale=1.0)
         extra = {"epsilon": 0.0} if node.op == "log" else {}
         value = self.builder.op(node.op, **dict(zip("xy", values)), **extra)
         if node.op in COMPARISONS:

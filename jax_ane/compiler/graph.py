@@ -91,6 +91,8 @@ class Graph:
 
     def reshape(self, x: Node, shape: Sequence[int]) -> Node:
         x = x.base
+        if x.op == "to_int8":  # It stays beside the product that it feeds.
+            return self.apply(x.op, self.reshape(x.operands[0], shape))
         return x if x.shape == tuple(shape) else self.node("reshape", [x], shape)
 
     def transpose(self, x: Node, order: Sequence[int]) -> Node:

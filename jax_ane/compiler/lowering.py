@@ -74,7 +74,7 @@ def _elementwise(op: str, x: View, *others: View, **_: Any) -> View:
 
 
 _SAME_NAME = ("add", "erf", "erfc", "exp", "log", "mul", "rsqrt", "sqrt", "sub", "tanh")
-_RENAMED = {"add_any": "add", "logistic": "sigmoid", "max": "maximum", "min": "minimum"}
+_RENAMED = {"ane_to_int8": "to_int8", "add_any": "add", "logistic": "sigmoid", "max": "maximum", "min": "minimum"}
 _RENAMED |= {"and": "mul", "or": "maximum", "xor": "not_equal"}
 _RENAMED |= {"eq": "equal", "ne": "not_equal", "gt": "greater", "ge": "greater_equal", "lt": "less", "le": "less_equal"}
 RULES |= {name: partial(_elementwise, _RENAMED.get(name, name)) for name in (*_SAME_NAME, *_RENAMED)}

@@ -109,7 +109,7 @@ class _Placer:
                 self.reasons[call] = "no product follows it, so it keeps float32"
 
     def _objection(self, call: Call) -> str | None:
-        if not self.flop[call] and self.device.isdisjoint(x.call for x in call.operands):
+        if not self.flop[call] and call.op != "ane_to_int8" and self.device.isdisjoint(x.call for x in call.operands):
             return "no product precedes it, so it keeps float32"
         if call.op in ("add", "sub") and any(self._is_stream(*x, call) for x in (call.operands, call.operands[::-1])):
             return "the residual stream keeps float32"

@@ -295,8 +295,9 @@ class _Scaler:
                 self.renewed[x.node] = self._renew(x, x.is_cotangent)
             return self.renewed[x.node]
 
-        a, b = (prepared(a), prepared(b)) if b.is_cotangent else (prepared(b), prepared(a))[::-1]
-        a, b = self._steer(a, b)
+        # The engine multiplies in int8 only if nothing comes between the rounding and the product.
+        if self.is_cotangent or "to_int8" not in (_unmoved(a.node).op, _unmoved(b.node).op):
+            a, b = self._steer(*((prepared(a), prepared(b)) if b.is_cotangent else (prepared(b), prepared(a))[::-1]))
         length = a.node.shape[-2 if node.attribute[0] else -1]
         product = self.g.like(node, [a.node, b.node])
         exponent = a.exponent.plus(b.exponent)
@@ -354,6 +355,10 @@ class _Scaler:
         x = self._natural(x)
         return self._value(self.g.like(node, [x.node]), NATURAL, Rule.FIXED, [x], rms=0.5 * node.shape[-1] ** -0.5)
 
+    def to_int8(self, node: Node, x: Scaled) -> Scaled:
+        y = self.g.like(node, [self._natural(x, Rule.SATURATED).node])
+        return self._value(y, NATURAL, Rule.FIXED, [x], peak=128, rms=16)
+
     def log(self, node: Node, x: Scaled) -> Scaled:
         x = self._natural(x)
         self._guard_positive(x)
@@ -404,4 +409,5 @@ _RULES: dict = {
     "mul": _Scaler.multiply,
     "real_div": _Scaler.divide,
     "softmax": _Scaler.softmax,
+    "to_int8": _Scaler.to_int8,
 }
