@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from jax_ane.cli import probes
 from jax_ane.cli.terminal import notice, result
 
 EXAMPLE = "jax-ane bench step --model stories110m --batch 4"
@@ -18,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(metavar="BENCHMARK", required=True)
     for name, summary, add_flags, measure in [
         ("step", "Time one whole training update, and the host's part in it.", _step_arguments, _step),
+        *probes.BENCHMARKS,
     ]:
         benchmark = benchmarks.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         benchmark.epilog = f"example:\n  jax-ane bench {name}"
