@@ -70,12 +70,14 @@ def test_an_error_of_training_passes_through_and_the_tracker_keeps_what_came_bef
 def test_tensorboard_reads_a_run_that_went_back_to_its_checkpoint(train, metrics, capsys):
     pytest.importorskip("tensorboardX")
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    run, flags = Path("run"), "--out run --plain --tensorboard --eval-tokens 64 --sample-tokens 4 --steps 5"
+    run, flags = Path("run"), "--out run --plain --tensorboard --eval-tokens 64 --steps 5"
     assert cli.main(train(f"{flags} --stop-after 2")) == 0
     with trackers.tensorboard(run, 2) as send:  # A process that was killed before it could save.
         for step in (3, 4):
             send({"step": step, "loss": 99.0})
     assert cli.main(train(f"{flags} --resume")) == 0
+    with trackers.tensorboard(run, 5) as send:
+        send({"step": 6, "sample": "# café\n<b>"})
 
     events = reader.EventAccumulator(str(run / "tensorboard")).Reload()
     for key in ("loss", "grad_norm", "lr", "tokens_per_second", "memory_bytes"):
@@ -83,13 +85,13 @@ def test_tensorboard_reads_a_run_that_went_back_to_its_checkpoint(train, metrics
     held_out = np.float32(metrics(run, "initial_eval_loss") + metrics(run, "eval_loss"))
     assert [(e.step, e.value) for e in events.Scalars("eval_loss")] == list(zip((0, 5), held_out))
     (text,) = events.Tensors("sample/text_summary")
-    assert text.tensor_proto.string_val[0].decode().split() == metrics(run, "sample")[0].split()
+    assert text.tensor_proto.string_val[0].decode() == "    # café\n    <b>"
 
     capsys.readouterr()
     assert cli.main(["dashboard", "run"]) == 0
     snapshot = capsys.readouterr().out
     assert "Update 5 of 5, finished" in snapshot and f"{metrics(run, 'loss')[-1]:.4f}" in snapshot
-    assert not any(line.endswith(" -") for line in snapshot.split("Sample")[0].splitlines())
+    assert not any(line.endswith(" -") for line in snapshot.splitlines())
 
 
 def wandb_records(path):
@@ -117,7 +119,7 @@ def test_wandb_logs_offline_while_tensorboard_fails(program, train, metrics, tmp
     environment |= {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CACHE", "CONFIG", "DATA")}
     Path("run").mkdir()
     Path("run/tensorboard").touch()
-    command = [*program, *train("--out run --plain --steps 3 --sample-tokens 4 --wandb books --tensorboard")]
+    command = [*program, *train("--out run --plain --steps 3 --wandb books --tensorboard")]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("gets no more") == 1 and "TensorBoard gets no more updates" in done.stderr
@@ -128,7 +130,6 @@ def test_wandb_logs_offline_while_tensorboard_fails(program, train, metrics, tmp
     values = lambda items: {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
     history = [values(record.history.item) for record in records if record.HasField("history")]
     assert [(row["_step"], row["loss"]) for row in history] == list(enumerate(metrics("run", "loss"), 1))
-    assert [history[-1]["sample"]] == metrics("run", "sample")
     started = next(record.run for record in records if record.HasField("run"))
     assert started.project == "books" and values(started.config.update)["settings"]["steps"] == 3
     assert any(record.HasField("exit") for record in records)
