@@ -36,6 +36,7 @@ _USES = {
     "generate": "--model {model} --prompt a --max-tokens 4 --plain",
     "export": "--model {model} --out exported",
     "bench step": "--model tiny --seq-len 8 --runs 1 --no-plain",
+    **{f"bench {probe}": "--runs 1" for probe in ("peak", "dispatch", "sram", "int8")},
     "doctor": "",
 }
 
