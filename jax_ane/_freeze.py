@@ -74,13 +74,14 @@ class Frozen(Report):
 
     @property
     def int8_flop_share(self) -> float:
-        """The share of the linear layers' FLOP that has int8 inputs."""
-        return sum(x.weights for x in self.layers if x.int8_inputs) / max(sum(x.weights for x in self.layers), 1)
+        """The share of the linear layers' FLOP that has int8 inputs. A last layer, which never has, does not count."""
+        layers = [x for x in self.layers if x.error is not None]
+        return sum(x.weights for x in layers if x.int8_inputs) / max(sum(x.weights for x in layers), 1)
 
     def _tables(self) -> list[Table]:
         kind = lambda layer: "int8" if layer.int8_inputs else "float16"
         rows = [(x.name, x.weights, "last layer" if x.error is None else x.error, kind(x)) for x in self.layers]
-        title = f"Inputs of the linear layers: {self.int8_flop_share:.0%} of their FLOP in int8"
+        title = f"Inputs of the linear layers: {self.int8_flop_share:.0%} of their FLOP in int8, the last apart"
         return [
             Table("Baked weights", (), [("format", self._baking.name)]),
             Table(title, ("weights", "count", "error in int8", "inputs"), rows),

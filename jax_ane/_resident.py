@@ -14,13 +14,15 @@ class Resident:
     """Keeps frozen weights in their surfaces until it is closed or collected. `ane.resident` makes one."""
 
     def __init__(self, params: Any, baking: _native.Baking, is_internal: bool = False) -> None:
-        """An internal handle also stands for equal copies of its arrays, and never warns."""
+        """An internal handle never warns."""
         _runtime.register()
         leaves = jax.tree.leaves_with_path(params)
         views = [view for path, leaf in leaves for view in _hold(f"params{jax.tree_util.keystr(path)}", leaf)]
         self._views, self._baking = views, baking
         self._staged_before = _runtime.stats().weight_bytes_staged
-        _native.pin_weights(_addresses(views), baking, [view.nbytes * is_internal for view in views])
+        # Baking again costs far more than comparing, so baked weights are also known by their values.
+        by_value = is_internal or baking != _native.Baking.none
+        _native.pin_weights(_addresses(views), baking, [view.nbytes * by_value for view in views])
         self._release = weakref.finalize(self, _unpin if is_internal else _abandon, views, baking)
         self._release.atexit = False
 

@@ -40,3 +40,16 @@ def pytest_runtest_makereport():
     if os.environ.get("CI") and report.skipped and "could not import" in str(report.longrepr):
         report.outcome, report.longrepr = "failed", report.longrepr[-1]
     return report
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """Returns the hub id of SmolLM2-135M once it is downloaded, or skips the test."""
+    import huggingface_hub
+
+    name = "HuggingFaceTB/SmolLM2-135M"
+    try:
+        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
+    except OSError as error:
+        pytest.skip(f"the model hub cannot be reached: {error}")
+    return name

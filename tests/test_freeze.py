@@ -60,7 +60,7 @@ def test_int8_halves_the_blobs_and_smooths_outliers():
         sizes[int8] = spent.weight_bytes_baked
     assert 0.5 < sizes["weights"] / sizes[None] == sizes["all"] / sizes[None] < 0.53
     assert [layer.int8_inputs for layer in frozen.layers] == [True, True, False]
-    assert "67% of their FLOP in int8" in str(frozen)
+    assert "100% of their FLOP in int8" in str(frozen)
     assert_close(jax.grad(squared(frozen))(x), jax.grad(squared(mlp), 1)(layers, x), 0.2)
     assert not ane.freeze(mlp, layers, int8="all", calibration=calibration, tolerance=1e-4).int8_flop_share
 

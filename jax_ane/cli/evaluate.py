@@ -4,12 +4,15 @@ import argparse
 import functools
 import json
 import math
+from collections.abc import Iterator
 
+import jax_ane as ane
 from jax_ane.cli import data_options, model_options
-from jax_ane.cli.terminal import result
+from jax_ane.cli.terminal import notice, result
 
 EXAMPLE = "jax-ane eval --model runs/book --data sequel.txt --max-tokens 4096"
 
+_CALIBRATION_TOKENS = 1024
 _LARGEST_EXPONENT = 700  # math.exp overflows soon after
 
 
@@ -21,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seq-len", type=int, metavar="N", help="tokens per sequence (default: the model's context, up to 256)")
     add("--batch", type=int, metavar="N", help="sequences per call (default: 16 below 5 million weights, else 1)")
     add("--plain", action="store_true", help="run the same model in plain float32 JAX, without the device")
+    add("--weights", choices=("streamed", "baked"), help="baked compiles them into the programs (default: streamed)")
+    add("--int8", choices=("weights", "all"), help="bake the weights in int8; all also rounds the layers' inputs")
+    add("--calibration", metavar="FILE", help="typical data, for --int8 all (default: the text of Python's help)")
     add("--json", action="store_true", help='print one JSON object, with "loss", "perplexity", "tokens" and "device"')
 
 
@@ -33,28 +39,50 @@ def run(args: argparse.Namespace) -> None:
 
     if args.max_tokens is not None and args.max_tokens < 1:
         raise ValueError(f"--max-tokens must be at least 1; got {args.max_tokens}.")
+    if args.plain and (args.int8 or args.weights == "baked"):
+        raise ValueError("--plain runs without the device, so it cannot go with --int8 or --weights baked.")
+    if args.int8 and args.weights == "streamed":
+        raise ValueError("Only baked weights can be in int8. Leave out --weights streamed.")
+    if args.calibration and args.int8 != "all":
+        raise ValueError("--calibration serves --int8 all only.")
     source, config = data_files.locate(args.data), models.load_config(args.model)
     chosen = {name: value for name in ("batch", "seq_len", "plain") if (value := getattr(args, name)) is not None}
     settings = Settings.for_model(config, **chosen)
     memory.check_fits(config, settings, memory.machine_bytes(), memory.scoring_bytes)
     tokenizer = data_options.trained_tokenizer(args, config)
-    dataset = data_options.read(source, args.model, config, tokenizer, settings.seq_len, args.max_tokens)
-    data.survey(dataset, source, config.vocab_size)
-    data.require_length(dataset, source, 1)
+
+    def read(source: str, max_tokens: int | None) -> Iterator[data.Batch]:
+        dataset = data_options.read(source, args.model, config, tokenizer, settings.seq_len, max_tokens)
+        data.survey(dataset, source, config.vocab_size)
+        data.require_length(dataset, source, 1)
+        return data.scoring_batches(dataset, settings.batch, settings.seq_len, max_tokens)
+
+    batches, calibration = read(source, args.max_tokens), []
+    if args.int8 == "all":
+        calibration = list(read(data_files.locate(args.calibration or data_files.HELP_TOPICS), _CALIBRATION_TOKENS))
 
     # Our custom calls exist on XLA's CPU backend only, and a plug-in such as jax-mps may have made itself the default.
     with jax.default_device(jax.devices("cpu")[0]):
         params = models.load(args.model)[1]
         device = data_options.announce_device(args.plain)
-        loss_sum = jax.jit(functools.partial(models.loss_sum, config, offload=not args.plain))
-        batches = data.scoring_batches(dataset, settings.batch, settings.seq_len, args.max_tokens)
-        with evaluate.resident(params, args.plain):
-            loss, tokens = evaluate.mean_loss(lambda batch: loss_sum(params, *batch), batches)
+        details = {}
+        if args.int8:
+            plain = functools.partial(models.loss_sum, config, offload=False)
+            frozen = ane.freeze(plain, params, int8=args.int8, calibration=calibration)
+            notice(str(frozen))
+            loss, tokens = evaluate.mean_loss(lambda batch: frozen(*batch), batches)
+            details = {"int8_flop_share": frozen.int8_flop_share}
+        else:
+            loss_sum = jax.jit(functools.partial(models.loss_sum, config, offload=not args.plain))
+            with evaluate.resident(params, args.plain, bake=args.weights == "baked"):
+                loss, tokens = evaluate.mean_loss(lambda batch: loss_sum(params, *batch), batches)
+        if not args.plain:
+            details |= {"weight_bytes_baked": ane.stats().weight_bytes_baked, "fallbacks": ane.stats().fallbacks}
 
     if not math.isfinite(loss):
         raise FloatingPointError(f"The loss is {loss}, so the weights of {args.model} are damaged or have diverged.")
     perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
     if args.json:
-        result(json.dumps({"loss": loss, "perplexity": perplexity, "tokens": tokens, "device": device}))
+        result(json.dumps({"loss": loss, "perplexity": perplexity, "tokens": tokens, "device": device} | details))
     else:
         result(f"Loss {loss:.4f}, perplexity {perplexity:.4g}, over {tokens:,} tokens")

@@ -37,6 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--plain", action=argparse.BooleanOptionalAction, help="run in plain float32 JAX, without the device")
     add("--weight-grads", choices=("cpu", "ane"), help="where the weights' gradients are computed (default: cpu)")
+    add(
+        "--weights",
+        choices=("streamed", "baked"),
+        help="baked compiles the weights into the programs: with --lora the frozen ones, once, and otherwise all of "
+        "them again after each update, which is slow (default: streamed)",
+    )
 
     add = parser.add_argument_group(
         "training", "Where two defaults are given, the first is for models below 5 million weights."

@@ -5,9 +5,11 @@ import collections
 import contextlib
 import dataclasses
 import math
+import os
 import shlex
 import signal
 import statistics
+import sys
 import threading
 import zlib
 from collections.abc import Iterator
@@ -30,6 +32,21 @@ _SUMMARY_STEPS = 20
 
 
 def run(args: argparse.Namespace) -> None:
+    try:
+        _train(args)
+    except loop.OutOfCompiles as saved:
+        _restart(args, saved.args[0])
+
+
+def _restart(args: argparse.Namespace, folder: Path) -> None:
+    """Replaces this process by one that resumes the run. The folder holds every setting but these."""
+    flags = ["--tensorboard"] * args.tensorboard + ["--traceback"] * args.traceback
+    flags += [f"--stop-after={args.stop_after}"] * bool(args.stop_after) + [f"--wandb={args.wandb}"] * bool(args.wandb)
+    notice("The system allows this process no more compiles. Restarting from the checkpoint.")
+    os.execv(sys.executable, [sys.executable, "-m", "jax_ane.cli", "train", "--resume", f"--out={folder}", *flags])
+
+
+def _train(args: argparse.Namespace) -> None:
     if args.stop_after is not None and args.stop_after < 1:
         raise ValueError(f"--stop-after must be at least 1; got {args.stop_after}.")
     with contextlib.ExitStack() as stack:

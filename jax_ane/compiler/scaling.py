@@ -336,7 +336,7 @@ class _Scaler:
             return self._value(self.g.like(node, [x.node]), x.exponent, Rule.SCALED, [x])
         if not self._is_steered(x.exponent):
             x = self._renew(x, self.is_cotangent)
-        # Cotangents have mixed signs, though seldom independent ones. Forward sums are mostly of squares and exponentials.
+        # Cotangents have mixed, if correlated, signs. Forward sums are mostly of squares and exponentials.
         count = x.node.size / node.size
         growth = 3 * count**0.5 if self.is_cotangent else min(count, 32 * count**0.5)
         total = self.g.like(node, [x.node])

@@ -10,9 +10,9 @@ import jax_ane as ane
 from jax_ane.training.data import Batch
 
 
-def resident(params: Any, plain: bool) -> contextlib.AbstractContextManager[Any]:
+def resident(params: Any, plain: bool, bake: bool = False) -> contextlib.AbstractContextManager[Any]:
     """Keeps `params` staged on the device, unless the model runs in plain JAX."""
-    return contextlib.nullcontext() if plain else ane.resident(params)
+    return contextlib.nullcontext() if plain else ane.resident(params, bake=bake)
 
 
 def mean_loss(loss_sum: Callable[[Batch], tuple[jax.Array, jax.Array]], batches: Iterable[Batch]) -> tuple[float, int]:

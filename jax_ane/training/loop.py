@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ import psutil
 
 import jax_ane as ane
 from jax_ane import models
+from jax_ane._runtime import needs_restart
 from jax_ane.models import Params, Tokenizer
 from jax_ane.models.storage import CHECKPOINT_FILE, Layout
 from jax_ane.training import data, evaluate
@@ -32,6 +33,10 @@ _TIMERS = {
     "staging_seconds": "staging_seconds",
     "weight_grad_seconds": "weight_grad_seconds",
 }
+
+
+class OutOfCompiles(RuntimeError):
+    """The run is saved in the folder `args[0]`, and only a new process can continue it."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,6 +67,7 @@ def train(
 
     Raises:
       FloatingPointError: Too many updates in a row were not finite.
+      OutOfCompiles: Baked weights have used up this process's compiles.
     """
     settings, cluster, writer = run.settings, run.cluster, run.writer
     objective = functools.partial(_objective, run.layout.run_config, settings)
@@ -69,12 +75,15 @@ def train(
     first_step, skipped, streak = int(start.state.step) + 1, int(start.state.skipped), 0
     state, base, position = cluster.replicate(start.state), cluster.replicate(run.base), start.position
 
-    with evaluate.resident(run.base, settings.plain):
+    with evaluate.resident(run.base, settings.plain), contextlib.ExitStack() as stack:
         # This also compiles the held-out loss's programs, so that nothing compiles after the first update.
         initial_loss = judge.held_out_loss(start.state.params) if writer else None
+        if settings.weights == "baked":  # Only now, so that the room for baked programs goes to the updates.
+            stack.enter_context(ane.resident(run.base, bake=True))
         for step in range(first_step, settings.steps + 1):
             began, before = time.perf_counter(), _stats(settings)
-            state, metrics = jax.block_until_ready(update(state, cluster.spread(_batch(run, position)), base))
+            with _baked_anew(run, state, position, may_restart=step > first_step):
+                state, metrics = jax.block_until_ready(update(state, cluster.spread(_batch(run, position)), base))
             record = _record(run, cluster.local(state), cluster.local(metrics), time.perf_counter() - began, before)
             position += settings.accum * settings.batch * cluster.size
             streak, skipped = streak + 1 if record["skipped"] > skipped else 0, record["skipped"]
@@ -97,6 +106,27 @@ def train(
             if is_last:
                 break
     return Checkpoint(cluster.local(state), position)
+
+
+@contextlib.contextmanager
+def _baked_anew(run: Run, state: State, position: int, may_restart: bool) -> Iterator[None]:
+    """Bakes the trained weights for one update, if the run does that. It may use up the process's compiles."""
+    if not run.settings.recompiles:
+        yield
+        return
+    try:
+        with ane.resident(state.params, bake=True):
+            yield
+    except RuntimeError as error:
+        if not needs_restart(error) or run.writer is None:
+            raise
+        run.writer.save(Checkpoint(run.cluster.local(state), position))
+        if may_restart and run.cluster.size == 1:
+            raise OutOfCompiles(run.writer.folder) from error
+        raise RuntimeError(
+            f"The system refuses to compile update {int(state.step) + 1}, and restarting would not help. The run is "
+            "saved: --resume it with --weights streamed, which compiles only once."
+        ) from error
 
 
 def _objective(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Literal
 
 from jax_ane import models
 from jax_ane.models.transformer import WeightGrads
@@ -40,6 +40,7 @@ class Settings:
     eval_tokens: int = 2048
     plain: bool = False
     weight_grads: WeightGrads = "cpu"
+    weights: Literal["streamed", "baked"] = "streamed"
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch", "seq_len", "accum"):
@@ -49,6 +50,7 @@ class Settings:
         for name in ("clip", "weight_decay"):
             self._require(name, 0 <= getattr(self, name) < math.inf, "finite and not negative")
         self._require("lr", 0 < self.lr < math.inf, "finite and positive")
+        self._require("weights", not (self.plain and self.weights == "baked"), "streamed with --plain")
 
     def _require(self, name: str, holds: bool, expectation: str) -> None:
         if not holds:
@@ -76,6 +78,11 @@ class Settings:
                     "weights, give its folder as --model."
                 )
         return dataclasses.replace(self, **chosen)
+
+    @property
+    def recompiles(self) -> bool:
+        """Whether the weights that change are baked, so that each update needs new programs."""
+        return self.weights == "baked" and not self.lora
 
     @property
     def tokens_per_update(self) -> int:

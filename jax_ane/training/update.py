@@ -81,7 +81,7 @@ def summed_loss_and_grads(
 
 
 def make_update(objective: Objective, settings: Settings, mesh: Mesh | None = None) -> Update:
-    """Returns `update(state, micro_batches, *frozen) -> (state, metrics)`, which donates the state that it is given.
+    """Returns `update(state, micro_batches, *frozen) -> (state, metrics)`, which donates a state that is not baked.
 
     An update whose loss or gradient is not finite changes only the counts. With a `mesh`, the second axis of the
     micro-batches is spread over its devices, and all else is replicated.
@@ -108,4 +108,7 @@ def make_update(objective: Objective, settings: Settings, mesh: Mesh | None = No
         # Unchecked, so that gradients stay local until the one sum that follows the last micro-batch.
         whole, spread = PartitionSpec(), PartitionSpec(None, axes)
         update = jax.shard_map(update, mesh=mesh, in_specs=(whole, spread, whole), out_specs=whole, check_vma=False)
-    return jax.jit(lambda state, micro_batches, *frozen: update(state, micro_batches, frozen), donate_argnums=0)
+    return jax.jit(
+        lambda state, micro_batches, *frozen: update(state, micro_batches, frozen),
+        donate_argnums=() if settings.recompiles else 0,
+    )
