@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "SurfaceArray",
     "device",
     "explain",
     "freeze",
@@ -25,10 +26,12 @@ if TYPE_CHECKING:
     from jax_ane._freeze import freeze
     from jax_ane._resident import resident
     from jax_ane._runtime import device, stats
+    from jax_ane._surface_array import SurfaceArray
 else:
     # Names load on first use, so that `jax-ane --help` answers without importing JAX.
     _SUBMODULES = ("models", "runtime", "testing")
     _HOMES = {
+        "SurfaceArray": "_surface_array",
         "device": "_runtime",
         "explain": "_explain",
         "freeze": "_freeze",

@@ -5,6 +5,7 @@ Legend: B batch, T sequence, D width, V vocabulary, K key/value heads, G query h
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,36 +15,56 @@ from jax.typing import ArrayLike
 from jax_ane.models.config import Config
 from jax_ane.models.params import Params
 
+HIDDEN = -16384.0  # A score whose exponential vanishes, and that float16 holds.
+
+
+class Past(NamedTuple):
+    """What one layer remembers of up to S earlier tokens."""
+
+    keys: jax.Array  # [B, K, S, E], rotated. The last axis may be padded with zeros.
+    values: jax.Array
+    bias: jax.Array  # [S]: 0 where there is a token, and elsewhere `HIDDEN` or less.
+
 
 def attention(config: Config, w: Params, x: jax.Array) -> jax.Array:
     """The causal self-attention branch, from its norm to its output projection: [B, T, D] -> [B, T, D]."""
     length = x.shape[1]
-    q, k, v = _heads(config, w, x, *rope_tables(config, length))
+    q, k, v = _heads(config, w, x, *rope_tables(config, length), quarter_turn(config.head_dim))
     return _mix(config, w, q, k, v, jnp.tri(length, dtype=bool))
 
 
 def attention_after(
-    config: Config, w: Params, x: jax.Array, rope: Sequence[jax.Array], past: Sequence[jax.Array], start: jax.Array
+    config: Config, state: tuple[Params, jax.Array, Past], x: jax.Array, rope: Sequence[jax.Array], causal: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`attention` for tokens that follow `start` earlier ones.
+    """`attention` for tokens that follow earlier ones.
 
     Args:
+      state: all that can stay on the device between calls: the weights, `quarter_turn` and the earlier tokens.
       x: [B, T, D].
       rope: these tokens' rows of `rope_tables`.
-      past: keys and values, each [B, S, K, E], of which the first `start` positions count.
+      causal: [T, T], which of these tokens each one sees.
 
     Returns:
-      The branch, [B, T, D], and the keys and the values of these tokens, each [B, T, K, E].
+      The branch, [B, T, D], and the keys and the values of these tokens, each [B, K, T, E].
     """
-    length, capacity = x.shape[1], past[0].shape[1]
-    q, k, v = _heads(config, w, x, *rope)
-    sees_past = jnp.broadcast_to(jnp.arange(capacity) < start, (length, capacity))
-    visible = jnp.concatenate([sees_past, jnp.tri(length, dtype=bool)], axis=1)
-    keys, values = (jnp.concatenate(parts, axis=1) for parts in zip(past, (k, v)))
-    return _mix(config, w, q, keys, values, visible), k, v
+    w, turn, past = state
+    (batch, length, _), (capacity, width) = x.shape, past.keys.shape[2:]
+    q, k, v = (jnp.moveaxis(heads, 1, 2) for heads in _heads(config, w, x, rope[0], rope[1], turn))
+    q = q.reshape(batch, config.n_kv_heads, -1, length, config.head_dim) * config.head_dim**-0.5
+    # The past goes straight into products of its own: joining it to the new rows, or cutting it, would copy it.
+    padded = jnp.pad(q, [(0, 0)] * 4 + [(0, width - config.head_dim)])
+    padded = padded.ravel().reshape(padded.shape)  # Row-major queries give rows of scores, which is how the bias lies.
+    old = jnp.einsum("bkgte,bkse->bkgts", padded, past.keys) + past.bias
+    new = jnp.where(causal, jnp.einsum("bkgte,bkse->bkgts", q, k), HIDDEN)
+    old, new = jnp.split(jax.nn.softmax(jnp.concatenate([old, new], axis=-1), axis=-1), [capacity], axis=-1)
+    mixed = jnp.einsum("bkgts,bkse->bkgte", old, past.values)[..., : config.head_dim]
+    mixed += jnp.einsum("bkgts,bkse->bkgte", new, v)
+    return jnp.moveaxis(mixed, 3, 1).reshape(batch, length, -1) @ w["wo"], k, v
 
 
-def _heads(config: Config, w: Params, x: jax.Array, cos: ArrayLike, sin: ArrayLike) -> tuple[jax.Array, ...]:
+def _heads(
+    config: Config, w: Params, x: jax.Array, cos: ArrayLike, sin: ArrayLike, turn: ArrayLike
+) -> tuple[jax.Array, ...]:
     """Returns the queries, [B, T, K * G, E], and the keys and the values, [B, T, K, E]."""
     h = rms_norm(x, w["norm"], config.norm_eps)
     q, k, v = h @ w["wq"], h @ w["wk"], h @ w["wv"]
@@ -52,7 +73,7 @@ def _heads(config: Config, w: Params, x: jax.Array, cos: ArrayLike, sin: ArrayLi
     q, k, v = (heads.reshape(*x.shape[:2], -1, config.head_dim) for heads in (q, k, v))
     if config.qk_norm:
         q, k = rms_norm(q, w["q_norm"], config.norm_eps), rms_norm(k, w["k_norm"], config.norm_eps)
-    return _rope(q, cos, sin), _rope(k, cos, sin), v
+    return _rope(q, cos, sin, turn), _rope(k, cos, sin, turn), v
 
 
 def _mix(config: Config, w: Params, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.Array:
@@ -101,13 +122,13 @@ def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain
 
 
-def _rope(x: jax.Array, cos: ArrayLike, sin: ArrayLike) -> jax.Array:
+def _rope(x: jax.Array, cos: ArrayLike, sin: ArrayLike, turn: ArrayLike) -> jax.Array:
     """Rotates channels (i, i + E/2) of [B, T, heads, E] by an angle that grows with position, as Hugging Face does."""
-    return x * cos + (x @ _quarter_turn(x.shape[-1])) * sin
+    return x * cos + (x @ turn) * sin
 
 
-@functools.cache  # Queries and keys then share one operand.
-def _quarter_turn(width: int) -> np.ndarray:
+@functools.cache  # Layers then share one constant.
+def quarter_turn(width: int) -> np.ndarray:
     """Turns halves (a, b) into (-b, a), without the last-axis slices and concatenation that some chips refuse."""
     return np.eye(width, k=width // 2, dtype=np.float32) - np.eye(width, k=-width // 2, dtype=np.float32)
 

@@ -1,52 +1,95 @@
-"""The key/value cache: its layout, its sizes, and how it is written and grown."""
+"""The key/value cache, in surfaces for the engine or in plain arrays, and how it is written and grown."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+import jax_ane as ane
+from jax_ane.models.blocks import HIDDEN, Past
 from jax_ane.models.config import Config
 
 # Each capacity needs attention programs of its own, so there are few. The last stays well inside every chip's largest
 # extent (C3), with a chunk of new tokens appended.
 CAPACITIES = (128, 512, 2048, 8192)
 
+Rows = Sequence[Sequence[jax.Array]]  # For each layer, the [1, K, T, E] keys and values of some tokens.
 
-class LayerCache(NamedTuple):
-    """One layer's rotated keys and its values, each [1, capacity, K, E] in float32.
 
-    Positions past the sequence's length hold finite leftovers, which attention masks.
+class PlainCache:
+    """Float32 arrays on one JAX device. It starts with the smallest capacity that holds `room` tokens."""
+
+    def __init__(self, config: Config, room: int, device: jax.Device) -> None:
+        self.length, self.capacity = 0, _capacity(room)
+        zeros = lambda: jnp.zeros((1, config.n_kv_heads, self.capacity, config.head_dim), jnp.float32, device=device)
+        self.layers = [(zeros(), zeros()) for _ in range(config.n_layers)]
+
+    def past(self, device: jax.Device) -> list[Past]:
+        """What each layer's attention reads."""
+        bias = jax.device_put(np.where(np.arange(self.capacity) < self.length, 0, -np.inf).astype(np.float32), device)
+        return [Past(keys, values, bias) for keys, values in self.layers]
+
+    def append(self, rows: Rows, count: int) -> None:
+        """Stores the first `count` tokens of `rows`."""
+        self.layers = [_update(old, tuple(new), np.int32(self.length)) for old, new in zip(self.layers, rows)]
+        self.length += count
+
+    def reserve(self, room: int) -> None:
+        """Grows, if it cannot hold `room` tokens."""
+        if room > self.capacity:
+            padding = [(0, 0), (0, 0), (0, _capacity(room) - self.capacity), (0, 0)]
+            self.layers, self.capacity = jax.tree.map(lambda x: jnp.pad(x, padding), self.layers), _capacity(room)
+
+
+class SurfaceCache:
+    """Float16 surfaces that kernels bind as they are, with the methods of `PlainCache`.
+
+    The mask lives in a surface too, so that what a token moves does not grow with the capacity.
     """
 
-    keys: jax.Array
-    values: jax.Array
+    def __init__(self, config: Config, room: int) -> None:
+        self._config, self.length, self.capacity = config, 0, _capacity(room)
+        width = config.head_dim + -config.head_dim % ane.SurfaceArray.ROW_MULTIPLE
+        shape = (1, config.n_kv_heads, self.capacity, width)
+        self._layers = [(ane.SurfaceArray(shape), ane.SurfaceArray(shape)) for _ in range(config.n_layers)]
+        self._bias = ane.SurfaceArray((self.capacity,))
+        self._bias.write(np.s_[:], HIDDEN)
 
-    def write(self, keys: jax.Array, values: jax.Array, start: jax.Array) -> "LayerCache":
-        """Stores [1, T, K, E] keys and values from position `start` on."""
-        return LayerCache(*(jax.lax.dynamic_update_slice_in_dim(*pair, start, 1) for pair in zip(self, (keys, values))))
+    def past(self, device: jax.Device) -> list[Past]:
+        return [Past(keys.on(device), values.on(device), self._bias.on(device)) for keys, values in self._layers]
+
+    def append(self, rows: Rows, count: int) -> None:
+        jax.block_until_ready(rows)  # Whatever computes them reads the surfaces.
+        for layer, new in zip(self._layers, rows):
+            self._write(layer, [np.asarray(x) for x in new], count)
+        self._reveal(count)
+
+    def reserve(self, room: int) -> None:
+        if room > self.capacity:
+            grown = SurfaceCache(self._config, room)
+            for layer, old in zip(grown._layers, self._layers):
+                grown._write(layer, [x.read() for x in old], self.length)
+            grown._reveal(self.length)
+            self._layers, self._bias, self.capacity = grown._layers, grown._bias, grown.capacity
+
+    def _write(self, layer: Sequence[ane.SurfaceArray], rows: Sequence[np.ndarray], count: int) -> None:
+        width = self._config.head_dim
+        for surface, x in zip(layer, rows):
+            surface.write(np.s_[:, :, self.length : self.length + count, :width], x[:, :, :count, :width])
+
+    def _reveal(self, count: int) -> None:
+        self._bias.write(np.s_[self.length : self.length + count], 0)
+        self.length += count
 
 
-class Cache(NamedTuple):
-    """What the model remembers of the first `length` tokens of a sequence."""
-
-    layers: list[LayerCache]
-    length: int
+Cache = PlainCache | SurfaceCache
 
 
-def empty(config: Config, room: int, device: jax.Device) -> Cache:
-    """Returns a cache of no tokens, with the smallest capacity that holds `room` of them."""
-    shape = (1, _capacity(room), config.n_kv_heads, config.head_dim)
-    zeros = lambda: jnp.zeros(shape, jnp.float32, device=device)
-    return Cache([LayerCache(zeros(), zeros()) for _ in range(config.n_layers)], 0)
-
-
-def with_room(cache: Cache, room: int) -> Cache:
-    """Returns `cache`, grown if it cannot hold `room` tokens."""
-    capacity = cache.layers[0].keys.shape[1]
-    if room <= capacity:
-        return cache
-    padding = [(0, 0), (0, _capacity(room) - capacity), (0, 0), (0, 0)]
-    return cache._replace(layers=jax.tree.map(lambda x: jnp.pad(x, padding), cache.layers))
+@functools.partial(jax.jit, donate_argnames="old")
+def _update(old: tuple[jax.Array, ...], new: tuple[jax.Array, ...], start: jax.Array) -> tuple[jax.Array, ...]:
+    return tuple(jax.lax.dynamic_update_slice_in_dim(*pair, start, 2) for pair in zip(old, new))
 
 
 def _capacity(room: int) -> int:

@@ -13,8 +13,7 @@ import numpy as np
 
 import jax_ane as ane
 from jax_ane.models import blocks
-from jax_ane.models import cache as caches
-from jax_ane.models.cache import Cache, LayerCache
+from jax_ane.models.cache import Cache, PlainCache, Rows, SurfaceCache
 from jax_ane.models.config import Config
 from jax_ane.models.params import Params
 
@@ -23,30 +22,63 @@ CHUNK = 64  # Prompts are read this many tokens at a time. It divides every capa
 
 def prefill(config: Config, params: Params, tokens: Sequence[int], offload: bool = True) -> tuple[jax.Array, Cache]:
     """Returns the [V] logits of the token after `tokens`, and their cache. `params` are arrays on one device."""
-    cache = caches.empty(config, len(tokens), params["embedding"].device)
+    cache = SurfaceCache(config, len(tokens)) if offload else PlainCache(config, len(tokens), _device(params))
+    return _read(config, offload, params, tokens, cache), cache
+
+
+def prefill_elsewhere(config: Config, params: Params, tokens: Sequence[int]) -> tuple[jax.Array, SurfaceCache]:
+    """`prefill` in plain JAX, on whatever device holds `params`, for `decode` to continue on the engine."""
+    cache = SurfaceCache(config, len(tokens))
+    if ane.SurfaceArray.is_shared_with(_device(params)):
+        return _read(config, False, params, tokens, cache), cache
+    remote = PlainCache(config, len(tokens), _device(params))
+    logits = _read(config, False, params, tokens, remote)
+    cache.append(remote.layers, remote.length)
+    return logits, cache
+
+
+def decode(config: Config, params: Params, token: int, cache: Cache) -> jax.Array:
+    """Adds `token` to `cache`, and returns the [V] logits of the next. It runs on the engine if the cache is there."""
+    offload = isinstance(cache, SurfaceCache)
+    cache.reserve(cache.length + 1)
+    x, rows = _run_layers(config, offload, params, np.array([token]), cache)
+    logits = _logits(config, offload, params, x)
+    cache.append(rows, 1)
+    return logits
+
+
+def frozen(config: Config, params: Params) -> Any:
+    """Returns everything that decoding reads and never changes, for `ane.resident`."""
+    return params, _quarter_turn(config.head_dim, _device(params))
+
+
+def _device(params: Params) -> jax.Device:
+    return params["embedding"].device
+
+
+@functools.cache  # A weight is resident by its address.
+def _quarter_turn(width: int, device: jax.Device) -> jax.Array:
+    return jax.device_put(blocks.quarter_turn(width), device)
+
+
+def _read(config: Config, offload: bool, params: Params, tokens: Sequence[int], cache: Cache) -> jax.Array:
     for start in range(0, len(tokens), CHUNK):
         chunk = tokens[start : start + CHUNK]
         # Repeating a real token keeps the padding's activations in the range of the others.
-        x, layers = _run_layers(config, offload, params, np.pad(chunk, (0, CHUNK - len(chunk)), "edge"), cache)
-        cache = Cache(layers, start + len(chunk))
-    return _logits(config, offload, params, x[:, len(chunk) - 1][:, None]), cache
-
-
-def decode(config: Config, params: Params, token: int, cache: Cache, offload: bool = True) -> tuple[jax.Array, Cache]:
-    """Returns the [V] logits of the token after `token`, and the cache with `token` in it. Consumes `cache`."""
-    cache = caches.with_room(cache, cache.length + 1)
-    x, layers = _run_layers(config, offload, params, np.array([token]), cache)
-    return _logits(config, offload, params, x), Cache(layers, cache.length + 1)
+        x, rows = _run_layers(config, offload, params, np.pad(chunk, (0, CHUNK - len(chunk)), "edge"), cache)
+        cache.append(rows, len(chunk))
+    return _logits(config, offload, params, x[:, len(chunk) - 1][:, None])
 
 
 def _run_layers(
     config: Config, offload: bool, params: Params, tokens: np.ndarray, cache: Cache
-) -> tuple[jax.Array, list[LayerCache]]:
-    x, start, layers = _embed(params["embedding"], tokens.astype(np.int32)), np.int32(cache.length), []
-    for weights, past in zip(params["layers"], cache.layers):
-        x, present = _layer(config, offload, weights, x, past, start)
-        layers.append(present)
-    return x, layers
+) -> tuple[jax.Array, Rows]:
+    x, start, rows = _embed(params["embedding"], tokens.astype(np.int32)), np.int32(cache.length), []
+    turn = _quarter_turn(config.head_dim, _device(params))
+    for weights, past in zip(params["layers"], cache.past(_device(params))):
+        x, *new = _layer(config, offload, weights, turn, past, x, start)
+        rows.append(new)
+    return x, rows
 
 
 def _logits(config: Config, offload: bool, params: Params, x: jax.Array) -> jax.Array:
@@ -59,16 +91,17 @@ def _embed(embedding: jax.Array, tokens: jax.Array) -> jax.Array:
     return embedding[tokens][None]
 
 
-@functools.partial(jax.jit, static_argnames=("config", "offload"), donate_argnames="past")
+@functools.partial(jax.jit, static_argnames=("config", "offload"))
 def _layer(
-    config: Config, offload: bool, weights: Params, x: jax.Array, past: LayerCache, start: jax.Array
-) -> tuple[jax.Array, LayerCache]:
-    tables = blocks.rope_tables(config, past.keys.shape[1])
+    config: Config, offload: bool, weights: Params, turn: jax.Array, past: blocks.Past, x: jax.Array, start: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    tables = blocks.rope_tables(config, past.bias.size)
     rope = [jax.lax.dynamic_slice_in_dim(table, start, x.shape[1]) for table in tables]
-    branch, keys, values = _place(blocks.attention_after, config, offload)(weights["attention"], x, rope, past, start)
+    attend = _place(blocks.attention_after, config, offload)
+    branch, keys, values = attend((weights["attention"], turn, past), x, rope, np.tri(x.shape[1], dtype=bool))
     x = x + config.residual_scale * branch
     x = x + config.residual_scale * _place(blocks.feed_forward, config, offload)(weights["feed_forward"], x)
-    return x, past.write(keys, values, start)
+    return x, keys, values
 
 
 @functools.partial(jax.jit, static_argnames=("config", "offload"))

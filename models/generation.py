@@ -1,6 +1,7 @@
 """Continuing a sequence of tokens."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 
@@ -12,6 +13,8 @@ from jax_ane.models import cache as caches
 from jax_ane.models import decoding
 from jax_ane.models.config import Config
 from jax_ane.models.params import Params, check_params
+
+_Prefill = Callable[[Sequence[int]], tuple[jax.Array, caches.Cache]]
 
 
 def generate(
@@ -27,6 +30,7 @@ def generate(
     vocab_size: int | None = None,
     window: int | None = None,
     offload: bool = True,
+    prefill_device: jax.Device | None = None,
 ) -> Iterator[int]:
     """Yields the tokens that follow `prompt`, each as soon as it is chosen.
 
@@ -46,7 +50,13 @@ def generate(
       window: the most tokens that the model sees, by default its context length up to 8192. When the sequence outgrows
         it, the model starts again from the window's later half.
       offload: False runs in plain float32 JAX.
+      prefill_device: reads the prompt on this JAX device, in plain JAX and with its own copy of the weights. Decoding
+        continues on the engine.
     """
+    if prefill_device is not None and not isinstance(prefill_device, jax.Device):
+        raise TypeError(f"prefill_device must be one of jax.devices(...); got {prefill_device!r}.")
+    if prefill_device is not None and not offload:
+        raise ValueError("prefill_device hands the prompt over to the engine, so it needs offload=True.")
     check_params(config, params)
     window = longest_window(config) if window is None else window
     check_request(config, prompt, max_tokens, temperature=temperature, top_p=top_p, seed=seed, window=window)
@@ -58,8 +68,11 @@ def generate(
     def tokens() -> Iterator[int]:
         # Our custom calls exist on XLA's CPU backend only, which need not be the default.
         weights = jax.device_put(params, jax.devices("cpu")[0])
-        with ane.resident(weights) if offload else contextlib.nullcontext():
-            for _, token in zip(range(max_tokens), _continue(config, weights, prompt, choose, window, offload)):
+        prefill: _Prefill = functools.partial(decoding.prefill, config, weights, offload=offload)
+        if prefill_device is not None:
+            prefill = functools.partial(decoding.prefill_elsewhere, config, jax.device_put(params, prefill_device))
+        with ane.resident(decoding.frozen(config, weights)) if offload else contextlib.nullcontext():
+            for _, token in zip(range(max_tokens), _continue(config, weights, prompt, choose, window, prefill)):
                 if token in stop_ids:
                     return
                 yield token
@@ -117,16 +130,16 @@ def _continue(
     prompt: Sequence[int],
     choose: Callable[[jax.Array], int],
     window: int,
-    offload: bool,
+    prefill: _Prefill,
 ) -> Iterator[int]:
     seen = np.asarray(prompt).tolist()
     while True:
-        logits, cache = decoding.prefill(config, params, seen, offload)
+        logits, cache = prefill(seen)
         while True:
             seen.append(choose(logits))
             yield seen[-1]
             if len(seen) > window:
                 break
-            logits, cache = decoding.decode(config, params, seen[-1], cache, offload)
+            logits = decoding.decode(config, params, seen[-1], cache)
         # Dropping single entries from the cache would show the model positions and gaps that it never trained on.
         seen = seen[-math.ceil(window / 2) :]

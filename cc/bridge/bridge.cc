@@ -11,6 +11,7 @@
 #include "mil/blob.h"
 #include "mil/parser.h"
 #include "mil/types.h"
+#include "runtime/loans.h"
 #include "runtime/runtime.h"
 
 namespace ane {
@@ -218,6 +219,21 @@ Bridge::View Bridge::NewView(Handle surface) {
   const auto use = std::make_shared<HostUse>(Find<Tensor>(surface, "the surface"));
   const mil::Type& type = use->tensor->type;
   return {Keep(use), use->data, type.rows(), type.columns() * SizeBytes(type.dtype), StrideBytes(type)};
+}
+
+Bridge::View Bridge::Lend(Handle surface) {
+  const auto call = Enter();
+  const auto tensor = Find<Tensor>(surface, "the surface");
+  const auto loan = std::make_shared<Loan>(tensor->surface);
+  const mil::Type& type = tensor->type;
+  return {Keep(loan), loan->address(), type.rows(), type.columns() * SizeBytes(type.dtype),
+          StrideBytes(type)};
+}
+
+void Bridge::DeclareWrite(Handle loan, double peak, double rms, size_t size_bytes) {
+  const auto call = Enter();
+  Find<Loan>(loan, "the loan")->Declare({peak, rms});
+  runtime_.stats().activation_bytes_moved += size_bytes;
 }
 
 bool Bridge::Release(Handle handle) {

@@ -20,6 +20,7 @@
 
 namespace ane {
 
+class Loan;
 class Runtime;
 
 // Thread-safe. A caller's mistake throws std::invalid_argument, and a device's failure a DeviceError.
@@ -48,6 +49,10 @@ class Bridge {
   Handle NewSurface(const mil::Type& type);
   // The memory stays valid until the view is released, even if its surface is released first.
   View NewView(Handle surface);
+  // Likewise, for a float16 surface that kernels are to read in place (runtime/loans.h). This view holds no
+  // lock, so write through another, and then declare the size of all the values and how much was written.
+  View Lend(Handle surface);
+  void DeclareWrite(Handle loan, double peak, double rms, size_t size_bytes);
 
   // Returns whether there was anything to release. A call that is using the object finishes first.
   bool Release(Handle handle);
@@ -58,7 +63,8 @@ class Bridge {
   struct Program;
   class Tensor;
   class HostUse;
-  using Object = std::variant<std::shared_ptr<Program>, std::shared_ptr<Tensor>, std::shared_ptr<HostUse>>;
+  using Object = std::variant<std::shared_ptr<Program>, std::shared_ptr<Tensor>, std::shared_ptr<HostUse>,
+                              std::shared_ptr<Loan>>;
 
   std::shared_lock<std::shared_mutex> Enter();
   Handle Keep(Object object);

@@ -52,8 +52,7 @@ Handle Compile(const std::string& name, const std::string& text, const nb::bytes
 }
 
 // Rows of bytes, padding included. The array owns the view.
-nb::ndarray<nb::numpy, uint8_t> NewView(Handle surface) {
-  const Bridge::View view = TheBridge().NewView(surface);
+nb::ndarray<nb::numpy, uint8_t> ArrayOf(const Bridge::View& view) {
   const nb::capsule owner(reinterpret_cast<void*>(view.handle), [](void* handle) noexcept {
     TheBridge().Release(reinterpret_cast<Handle>(handle));
   });
@@ -98,7 +97,14 @@ void BindBridge(nb::module_ module) {
   module.def("new_surface", [](mil::Shape shape, std::string_view dtype) {
     return WithoutGil([&](Bridge& bridge) { return bridge.NewSurface(TypeOf(std::move(shape), dtype)); });
   });
-  module.def("new_view", NewView);
+  module.def("new_view", [](Handle surface) { return ArrayOf(TheBridge().NewView(surface)); });
+  module.def("lend", [](Handle surface) {
+    const Bridge::View view = TheBridge().Lend(surface);
+    return std::pair(view.handle, ArrayOf(view));
+  });
+  module.def("declare_write", [](Handle loan, double peak, double rms, size_t size_bytes) {
+    TheBridge().DeclareWrite(loan, peak, rms, size_bytes);
+  });
   module.def("release", [](Handle handle) { WithoutGil([&](Bridge& bridge) { bridge.Release(handle); }); });
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/evaluation.h"
+#include "runtime/loans.h"
 
 namespace ane {
 namespace {
@@ -104,6 +105,7 @@ void StageCall(Runtime& runtime, RunId run, const Layout& layout, Arrays operand
   const Array& weight = operands[0];
   CheckArray(weight, layout);
   CheckTicket(results[0]);
+  if (Loan::Find(weight.data)) return WriteTicket(0, results[0]);  // The kernel's own call binds it.
 
   // Evicting first frees the surfaces of the weight's previous values for its new ones.
   const size_t size_bytes = LayoutBytes(layout, Format::kHalf);

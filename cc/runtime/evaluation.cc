@@ -9,6 +9,7 @@
 
 #include "base/buffer.h"
 #include "base/half.h"
+#include "runtime/loans.h"
 #include "runtime/rehearsal.h"
 
 namespace ane {
@@ -77,6 +78,12 @@ SharedWeight Convert(Runtime& runtime, const Array& weight, const Layout& layout
 }  // namespace
 
 SharedWeight StageWeight(Runtime& runtime, const Array& weight, const Layout& layout) {
+  if (Loan::Find(weight.data)) {
+    runtime.AnnounceOnce("loan",
+                         "a kernel needs a SurfaceArray in another layout, so every call stages all of it; "
+                         "give its last two axes multiples of 32, and use it without reshaping");
+    return Convert(runtime, weight, layout, Baking::kNone);  // Its values change, pinned or not.
+  }
   return runtime.residents().Get(weight, layout,
                                  [&](Baking baking) { return Convert(runtime, weight, layout, baking); });
 }
@@ -143,6 +150,13 @@ bool Evaluation::Observe(const PhaseCall& call, std::vector<Input>& inputs) {
         Input{transfer, call.weights[transfer.buffer], stats.weight_bytes_staged, 0, std::nullopt});
     if (format_ == Format::kWide) continue;
     const Layout layout = LayoutOf(plan_, transfer);
+    if (const auto lent = Loan::Find(input.buffer.data); lent && IsStagedForm(input.buffer, layout)) {
+      ranges_.ObserveOperand(transfer.value, lent->magnitude);  // Unlike a weight's, its exponent stays 0.
+      input.peak = lent->magnitude.peak;
+      input.exponent = 0;
+      slots_[transfer.windows[0].slot] = lent->surface;
+      continue;
+    }
     SharedWeight staged = runtime_.weights().Find(call.tickets[transfer.buffer]);
     if (!staged || staged->layout != layout) staged = StageWeight(runtime_, input.buffer, layout);
     if (!staged->magnitude) return false;

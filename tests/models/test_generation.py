@@ -2,6 +2,9 @@
 
 import dataclasses
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -23,8 +26,7 @@ def cached_error(config, params, prompt_length, length, offload):
     logits, cache = decoding.prefill(config, params, ids[:prompt_length], offload)
     rows = [logits]
     for token in ids[prompt_length:]:
-        logits, cache = decoding.decode(config, params, token, cache, offload)
-        rows.append(logits)
+        rows.append(decoding.decode(config, params, token, cache))
     expected = uncached_logits(config, params, ids)[prompt_length - 1 :]
     return np.max(np.linalg.norm(np.array(rows) - expected, axis=1) / np.linalg.norm(expected, axis=1))
 
@@ -45,11 +47,70 @@ def test_the_device_decodes_across_capacities_with_few_compiles_and_weights_stag
 
     short, long = spent(140), spent(200)
     assert short.compiles == long.compiles == 0 and short.weight_bytes_staged > 0
-    rope_matrix_bytes = 32 * 32 * 2  # a constant of the program and no weight, padded (C14)
-    assert long.weight_bytes_staged - short.weight_bytes_staged <= 60 * model[0].n_layers * rope_matrix_bytes
+    assert long.weight_bytes_staged == short.weight_bytes_staged
     assert long.dispatches - long.retries == 200 * (2 * model[0].n_layers + 1)
     total = ane.stats() - before
     assert total.compiles <= 6 and total.fallbacks == 0  # three attention shapes, two feed-forward, the classifier
+
+
+def test_a_token_stages_no_weight_and_moves_the_same_bytes_at_any_capacity(model):
+    tokens, steps = models.generate(*model, list(range(40)) * 3, 20), []
+    for _ in range(20):
+        before = ane.stats()
+        next(tokens)
+        steps.append(ane.stats() - before)
+    assert [step.weight_bytes_staged for step in steps[1:]] == [0] * 19
+    # Only the token that outgrows 128 positions copies the cache.
+    moved = [step.activation_bytes_moved for step in steps[1:]]
+    assert moved.pop(8) > moved[0] and len(set(moved)) == 1
+
+
+def split_generation(config, params, device):
+    """Checks both kinds of hand-over from `device`."""
+    prompt = np.random.default_rng(0).integers(config.vocab_size, size=70).tolist()
+    ordinary = list(models.generate(config, params, prompt, 12, temperature=0))
+    assert len(set(ordinary)) > 2
+    # Each token has float16 keys and values and one element of the mask, which is first filled.
+    once = 2 * (len(prompt) * (2 * config.n_layers * config.n_kv_heads * config.head_dim + 1) + 128)
+    for is_shared in (True, False):
+        with pytest.MonkeyPatch.context() as patch:
+            made, plain = [], decoding.PlainCache
+            patch.setattr(ane.SurfaceArray, "is_shared_with", lambda _, is_shared=is_shared: is_shared)
+            patch.setattr(decoding, "PlainCache", lambda *a, made=made, plain=plain: made.append(a[-1]) or plain(*a))
+            before = ane.stats()
+            tokens = models.generate(config, params, prompt, 12, temperature=0, prefill_device=device)
+            first, prefill = next(tokens), ane.stats() - before
+            assert [first, *tokens] == ordinary
+        assert made == ([] if is_shared else [device])  # The only cache besides the surfaces, and so the only copy.
+        assert (prefill.dispatches, prefill.weight_bytes_staged, prefill.activation_bytes_moved) == (0, 0, once)
+        spent = ane.stats() - before
+        assert spent.dispatches - spent.retries == 11 * (2 * config.n_layers + 1) and spent.fallbacks == 0
+
+
+def test_a_prompt_read_in_plain_jax_gives_the_ordinary_tokens(model):
+    split_generation(*model, jax.devices("cpu")[-1])
+
+
+@pytest.mark.slow
+def test_a_prompt_read_on_a_second_device_gives_the_ordinary_tokens(model, tmp_path):
+    models.save(tmp_path / "model", *model)
+    script = "from test_generation import *; split_generation(*models.load(sys.argv[1]), jax.devices('cpu')[1])"
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+    words = [sys.executable, "-c", script, tmp_path / "model"]
+    subprocess.run(words, cwd=Path(__file__).parent, env=environment, check=True)
+
+
+def test_baking_takes_the_weights_and_leaves_the_cache(model):
+    config, params = model[0], jax.device_put(model[1], jax.devices("cpu")[0])
+    streamed = list(models.generate(config, params, [1, 2, 3], 12, temperature=0))
+    with ane.resident(params, bake=True):
+        tokens = models.generate(config, params, [1, 2, 3], 12, temperature=0)
+        start = ane.stats()
+        first, warm = [next(tokens), next(tokens)], ane.stats()
+        assert [*first, *tokens] == streamed
+    spent = ane.stats() - warm
+    assert (warm - start).weight_bytes_baked > 0
+    assert spent.compiles == spent.weight_bytes_baked == spent.weight_bytes_staged == 0
 
 
 def test_a_full_window_restarts_from_its_later_half(model):
@@ -126,7 +187,8 @@ def test_stories260k_tells_llama2c_s_story_after_two_exports(shared_data, tmp_pa
     assert command("generate", "--model", out, "--temperature", 0, "--max-tokens", 180) == 0  # a near tie is at 185
     story = capsys.readouterr().out
     assert len(story) > 400 and story[:-1] == (data / "greedy.txt").read_text()[: len(story) - 1]
-    assert command("generate", *source, "--temperature", 0, "--max-tokens", 9, "--prompt", "Once upon a") == 0
+    split = ("--prefill-device", "cpu", "--weights", "baked")
+    assert command("generate", *source, *split, "--temperature", 0, "--max-tokens", 9, "--prompt", "Once upon a") == 0
     continued = capsys.readouterr().out
     assert len(continued) > 30 and story.startswith(continued[:-1])
     assert ane.stats().dispatches > before.dispatches + 180 and ane.stats().fallbacks == before.fallbacks
@@ -156,6 +218,9 @@ def test_each_mistake_gets_one_line(model, byte_model, tmp_path, capsys):
         (("generate", "--model", byte_model, "--chat"), "no chat template"),
         (("generate", "--model", byte_model, "--temperature", -1), "temperature"),
         (("generate", "--model", byte_model, "--prompt", "\udcff"), "surrogates"),
+        (("generate", "--model", byte_model, "--prefill-device", "abacus"), "no such backend"),
+        (("generate", "--model", byte_model, "--prefill-device", "cpu:99"), "the last of these devices is cpu:"),
+        (("generate", "--model", byte_model, "--plain", "--weights", "baked"), "cannot go with"),
         (("generate", "--model", out), "no file or folder"),
         (("export", "--model", bare, "--out", byte_model), "already exists"),
         (("export", "--model", bare, "--out", out, "--format", "llama2c"), "head_dim is 16"),

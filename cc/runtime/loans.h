@@ -1,0 +1,38 @@
+// Surfaces whose own memory is lent to JAX as an array. A call that has such an array among its weights binds
+// the surface as it is, so the host can change a few rows between calls and nothing is staged or baked.
+#pragma once
+
+#include <optional>
+
+#include "runtime/surface_pool.h"
+#include "runtime/transfer.h"
+
+namespace ane {
+
+// Thread-safe. Loans are found by address, so they belong to the process rather than to a runtime.
+class Loan {
+ public:
+  struct Contents {
+    SharedSurface surface;  // Finite float16 values, at exponent 0.
+    Magnitude magnitude;    // As the writer last declared it.
+  };
+
+  // The surface holds zeros, and has no other loan.
+  explicit Loan(SharedSurface surface);
+  ~Loan();
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+
+  void* address() const { return address_; }
+  void Declare(Magnitude magnitude);
+
+  static std::optional<Contents> Find(const void* address);
+
+ private:
+  void* const address_;
+};
+
+// Whether staging would give the very bytes that the array has.
+bool IsStagedForm(const Array& array, const Layout& layout);
+
+}  // namespace ane

@@ -1,0 +1,34 @@
+import jax
+import numpy as np
+import pytest
+
+import jax_ane as ane
+
+product = jax.jit(ane.kernel(lambda w, x: x @ w))
+
+
+@pytest.mark.parametrize(("rows", "staged"), [(32, 0), (5, 32 * 32 * 2)])
+@pytest.mark.parametrize("size", [1, 3000])  # An ordinary weight of the larger size would be scaled.
+def test_kernels_see_each_write_even_while_it_is_pinned_for_baking(rows, staged, size):
+    rng, table = np.random.default_rng(0), ane.SurfaceArray((rows, 32))
+    w, x = table.on(jax.devices("cpu")[0]), rng.standard_normal((4, rows), np.float32)
+    table.write(np.s_[:], size * rng.standard_normal((rows, 32)))
+    with ane.resident((w, other := jax.device_put(np.ones((rows, 32), np.float16))), bake=True):
+        product(other, x).block_until_ready()
+        for row in range(2):
+            table.write(row, 4 * size * rng.standard_normal(32))
+            before, expected = ane.stats(), x @ table.read().astype(np.float32)
+            assert np.linalg.norm(product(w, x) - expected) < 2e-3 * np.linalg.norm(expected)
+            spent = ane.stats() - before
+            assert spent.weight_bytes_baked == spent.fallbacks == 0
+            assert spent.weight_bytes_staged >= staged if staged else spent.weight_bytes_staged == 0
+
+
+def test_what_a_surface_cannot_hold_is_refused():
+    with pytest.raises(ValueError, match="multiple of 32"):
+        ane.SurfaceArray((32, 5))
+    table = ane.SurfaceArray((32,))
+    for value in (np.nan, -1e5):
+        with pytest.raises(FloatingPointError, match="not finite"):
+            table.write(np.s_[:2], [1, value])
+    assert not table.read().any()
