@@ -69,7 +69,7 @@ class SurfaceArray:
         view = self._surface.numpy()  # It locks the surface against the engine, so it must not outlast this call.
         view[index] = values
         size_bytes = view[index].nbytes
-        # The runtime scales a kernel's other values by these. Overwritten ones still count, which errs on the safe side.
+        # The runtime scales a kernel's other values by these. Overwritten ones still count, which is safe.
         self._peak = max(self._peak, peak)
         self._sum_squares += float(np.square(values, dtype=np.float64).sum())
         self._count += values.size
