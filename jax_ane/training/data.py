@@ -133,7 +133,7 @@ def scoring_batches(data: Dataset, size: int, seq_len: int, max_tokens: int | No
     while remaining and (group := list(itertools.islice(rows, size))):
         batch = stack(group, size, seq_len)
         batch.weights.flat[np.flatnonzero(batch.weights)[remaining:]] = 0
-        remaining -= np.count_nonzero(batch.weights)
+        remaining -= int(np.count_nonzero(batch.weights))
         yield batch
 
 

@@ -207,6 +207,6 @@ class _Judge:
         if run.held_out is None:
             return None
         score = lambda batch: self.loss_sum(trained, Batch(run.layout.renumber(batch.tokens), batch.weights), run.base)
-        with evaluate.resident(trained, settings.plain):
-            batches = data.scoring_batches(run.held_out, settings.batch, settings.seq_len, settings.eval_tokens)
-            return evaluate.mean_loss(score, batches)[0]
+        # The trained weights are staged for each batch: a resident copy would raise the peak memory of the run.
+        batches = data.scoring_batches(run.held_out, settings.batch, settings.seq_len, settings.eval_tokens)
+        return evaluate.mean_loss(score, batches)[0]

@@ -19,8 +19,8 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 def estimate_bytes(config: models.Config, settings: Settings) -> int:
     """Estimates the peak resident memory of a run."""
-    # Weights, gradients and Adam's two moments; accumulation holds a second set of gradients.
-    copies = 4 if settings.accum == 1 else 5
+    # Weights, gradients and Adam's two moments; accumulation holds a second set of gradients, and float16 weights.
+    copies = 4 if settings.accum == 1 else 5.5
     if settings.lora:
         adapters = sum(leaf.size for leaf in jax.tree.leaves(models.lora.shapes(config, settings.lora)))
         weights = _frozen_floats(config, settings) + copies * adapters
@@ -34,7 +34,7 @@ def estimate_bytes(config: models.Config, settings: Settings) -> int:
     activations = settings.batch * settings.seq_len * (config.n_layers * layer + 3 * config.vocab_size)
 
     batch_indices = 4 * settings.tokens_per_update
-    return _PROCESS_BYTES + _FLOAT32_BYTES * (weights + activations + batch_indices)
+    return _PROCESS_BYTES + int(_FLOAT32_BYTES * (weights + activations + batch_indices))
 
 
 def scoring_bytes(config: models.Config, settings: Settings) -> int:
