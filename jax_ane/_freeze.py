@@ -198,7 +198,7 @@ def freeze(
     *,
     int8: str | None = None,
     calibration: Iterable[Sequence[Any]] = (),
-    tolerance: float = 0.03,
+    tolerance: float = 0.04,
 ) -> Frozen:
     """Offloads `fn(params, *inputs)` with the matrices among `params` compiled into its programs.
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 _STRENGTHS = (0.5, 0.65, 0.8)  # How much of each channel's peak moves into the weights.
-_SAMPLE_ROWS = 128
+_HEADROOMS = (1.0, 1.4, 2.0)  # Above the peaks that were seen.
+_SAMPLE_ROWS = 256
 
 
 class Choice(NamedTuple):
@@ -31,14 +32,23 @@ def calibrate(x: np.ndarray, weights: Sequence[np.ndarray]) -> Choice:
         raise ValueError("freeze: the calibration data gives activations that are not finite.")
     w = np.concatenate(weights, 1)
     floored = lambda peaks: np.maximum(peaks, max(1e-4 * peaks.max(), 1e-20))
-    x_peaks, w_peaks = floored(np.abs(x).max(0)), floored(np.abs(w).max(1))
-    sample = x[np.random.default_rng(0).permutation(len(x))[:_SAMPLE_ROWS]]
-    exact = sample @ w
-    choices = []
-    for strength in _STRENGTHS:
+    w_peaks = floored(np.abs(w).max(1))
+
+    def steps(rows: np.ndarray, strength: float) -> np.ndarray:
+        x_peaks = floored(np.abs(rows).max(0))
         factors = x_peaks**strength / w_peaks ** (1 - strength)
-        steps = factors * (x_peaks / factors).max() / 127
-        errors = np.rint(sample / steps) @ round_weights(w * steps[:, None]) - exact
-        relative = np.square(errors).sum(1) / np.maximum(np.square(exact).sum(1), 1e-30)
-        choices.append(Choice(steps, float(np.sqrt(relative.mean()))))
-    return min(choices, key=lambda choice: choice.error)
+        return np.asarray(factors * (x_peaks / factors).max() / 127)
+
+    # Each candidate is fitted to the earlier rows and judged on later ones, which it may have to clip.
+    earlier, later = (x[: len(x) // 2], x[len(x) // 2 :]) if len(x) > 1 else (x, x)
+    sample = later[:: max(len(later) // _SAMPLE_ROWS, 1)]
+    exact, errors = sample @ w, {}
+    for strength in _STRENGTHS:
+        fitted = steps(earlier, strength)
+        rounded = round_weights(w * fitted[:, None])
+        for room in _HEADROOMS:
+            difference = room * np.clip(np.rint(sample / (room * fitted)), -128, 127) @ rounded - exact
+            relative = np.square(difference).sum(1) / np.maximum(np.square(exact).sum(1), 1e-30)
+            errors[strength, room] = float(np.sqrt(relative.mean()))
+    strength, room = min(errors, key=errors.__getitem__)
+    return Choice(room * steps(x, strength), errors[strength, room])

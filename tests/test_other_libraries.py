@@ -90,7 +90,12 @@ def nnx_transformer():
             return self.embed.attend(self.norm(x))
 
     graph, params = nnx.split(Model())
-    return lambda p, tokens: cross_entropy(nnx.merge(graph, p)(tokens[:, :-1]), tokens[:, 1:]), params, (TOKENS,), LAYERS
+    return (
+        lambda p, tokens: cross_entropy(nnx.merge(graph, p)(tokens[:, :-1]), tokens[:, 1:]),
+        params,
+        (TOKENS,),
+        LAYERS,
+    )
 
 
 def vision_transformer():
@@ -130,7 +135,9 @@ def gpt2():
     weights = load_file(f"{folder}/model.safetensors")
     params = {name.removeprefix("transformer."): w for name, w in weights.items() if not name.endswith(".attn.bias")}
     text = "Shall I compare thee to a summer's day? Thou art more lovely and more temperate. Rough winds do shake the "
-    text += "darling buds of May, and summer's lease hath all too short a date. Sometime too hot the eye of heaven shines."
+    text += (
+        "darling buds of May, and summer's lease hath all too short a date. Sometime too hot the eye of heaven shines."
+    )
     tokens = np.array([Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids])
 
     def loss(p, tokens):
