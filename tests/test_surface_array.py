@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import standin
 
 import jax_ane as ane
 
@@ -32,3 +33,26 @@ def test_what_a_surface_cannot_hold_is_refused():
         with pytest.raises(FloatingPointError, match="not finite"):
             table.write(np.s_[:2], [1, value])
     assert not table.read().any()
+
+
+DECODE = """
+import jax
+import numpy as np
+
+import jax_ane as ane
+from jax_ane import models
+
+config = models.Config(vocab_size=50, dim=32, hidden_dim=32, n_layers=1, n_heads=2, n_kv_heads=1, head_dim=32)
+rng = np.random.default_rng(0)
+params = jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape).astype(np.float32), models.param_shapes(config))
+expected = list(models.generate(config, params, [1, 2, 3], 6, offload=False))
+tokens = models.generate(config, params, [1, 2, 3], 6, prefill_device=jax.devices("cpu")[0])
+first, before = [next(tokens), next(tokens)], ane.stats()
+assert [*first, *tokens] == expected
+assert (ane.stats() - before).weight_bytes_staged == ane.stats().fallbacks == 0
+"""
+
+
+@pytest.mark.slow
+def test_decoding_leaves_no_iosurface_locked_or_behind(tmp_path):
+    assert standin.Mac(tmp_path).run(DECODE, timeout=900)["evaluations"] >= 5 * 3
