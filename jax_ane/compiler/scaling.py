@@ -200,7 +200,7 @@ class _Scaler:
         return self.g.node("scalar", (), (), Scalar(coefficient, exponent))
 
     def _rescale(self, x: Scaled, exponent: Exponent, rule: Rule = Rule.RESCALED) -> Scaled:
-        if x.node.op == "zeros" or (x.node.op == "constant" and x.node.attribute == 0):
+        if _is_zero(x.node):
             return replace(x, exponent=exponent)
         if x.exponent == exponent:
             return x
@@ -323,6 +323,9 @@ class _Scaler:
         conditions = [x.node for x in operands[:1] if node.op == "select"]
         terms = self._align(node, operands[len(conditions) :])
         chosen = self.g.like(node, conditions + [x.node for x in terms])
+        if conditions and _unmoved(conditions[0]).op == "equal" and _is_zero(operands[2].node):
+            # Equality seldom holds. Taking a one-hot for dense would set the products behind it far too low.
+            return self._value(chosen, terms[0].exponent, Rule.SCALED, terms[:1], rms=1 / 16)
         return self._value(chosen, terms[0].exponent, Rule.SUM, terms)
 
     def compare(self, node: Node, *terms: Scaled) -> Scaled:
@@ -387,6 +390,10 @@ class _Scaler:
         if node.op == "normalize":
             return self._value(y, NATURAL, Rule.FIXED, [x], peak=max(2, x.node.shape[axis] ** 0.5))
         return self._value(r, NATURAL.plus(x.exponent, -1), Rule.POWER, [x], peak=-1, may_overflow=True)
+
+
+def _is_zero(node: Node) -> bool:
+    return node.op == "zeros" or (node.op == "constant" and node.attribute == 0)
 
 
 def _unmoved(node: Node) -> Node:
