@@ -1,9 +1,14 @@
+// Advice to Linux about memory. Elsewhere these do nothing.
 #pragma once
 
 #include <sys/mman.h>
 
 #include <cstddef>
 #include <cstdint>
+
+#if defined(__GLIBC__)
+#include <malloc.h>
+#endif
 
 namespace ane {
 
@@ -18,6 +23,14 @@ inline void ExpectToFill([[maybe_unused]] void* data, [[maybe_unused]] size_t si
                   begin = address / kHugePageBytes * kHugePageBytes;
   const uintptr_t end = (address + size_bytes + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+// glibc keeps what XLA's compiler has freed, a hundred megabytes or more, although large buffers cannot use
+// it.
+inline void ReturnFreedMemory() {
+#if defined(__GLIBC__)
+  malloc_trim(0);
 #endif
 }
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "apple/apple.h"
+#include "base/pages.h"
 #include "proof/ladder.h"
 
 namespace ane {
@@ -95,7 +96,10 @@ const Runtime::Backend& Runtime::Open() {
 }
 
 std::shared_ptr<const Plan> Runtime::PlanFor(const std::string& key, const std::string& text) {
-  return plans_.Get(key, [&] { return std::make_shared<const Plan>(ParsePlan(text)); });
+  return plans_.Get(key, [&] {
+    ReturnFreedMemory();  // A new plan means that XLA has just compiled something.
+    return std::make_shared<const Plan>(ParsePlan(text));
+  });
 }
 
 std::shared_ptr<Executable> Runtime::ProgramFor(const std::string& name, const std::string& mil,
