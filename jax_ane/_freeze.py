@@ -108,7 +108,7 @@ class Frozen(Report):
             elif call.op == "dot_general" and any(fixed) and not call.params["dimension_numbers"][1][0]:
                 w = call.operands[side := call.operands[1] in recipes]
                 linear = _Linear(call, side, Function(params, recipes[w], [w]))
-                if w.is_float and math.prod(w.shape):
+                if w.is_float and 0 not in w.shape:
                     groups.setdefault((linear.x, linear.axes(1 - side)), []).append(linear)
         if not groups:
             raise ValueError(
@@ -159,7 +159,9 @@ class Frozen(Report):
 
     def _compile(self, traced: Traced) -> Callable[[list[Any]], Any]:
         function, count = traced.function, len(self._arrays)
-        linears, matrices, multipliers = {}, [], []
+        linears: dict[Call, tuple[_Linear, int, int]] = {}  # With the indices of the matrix and of the multiplier.
+        matrices: list[jax.Array] = []
+        multipliers: list[np.ndarray | None] = []
         for group in self._linears(function):
             key, first = tuple(linear.recipe for linear in group), group[0]
             linears |= {linear.call: (linear, len(matrices) + i, len(multipliers)) for i, linear in enumerate(group)}

@@ -102,7 +102,7 @@ _GROUP = 5  # A product, its three operands, and a value to wait for.
 def _join(*args: Any) -> list[Any]:
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args[::_GROUP]]
     aliases = {_GROUP * i: i for i in range(len(types))}
-    return jax.ffi.ffi_call("jax_ane_join", types, input_output_aliases=aliases)(*args)
+    return list(jax.ffi.ffi_call("jax_ane_join", types, input_output_aliases=aliases)(*args))
 
 
 def _drop_unused_products(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
@@ -112,7 +112,7 @@ def _drop_unused_products(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
     return used_inputs, smaller if any(used) else None
 
 
-join_p = _calls.define(
+join_p: _jax.Primitive = _calls.define(
     "ane_join",
     _join,
     lambda *avals: list(avals[::_GROUP]),

@@ -35,7 +35,8 @@ def test_step_reports_counts_splits_and_a_trace(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_step_in_words_with_weight_gradients_on_the_device(capsys):
-    assert cli.main(["bench", "step", "--model", "tiny", "--seq-len", "32", "--runs", "1", "--weight-grads", "ane"]) == 0
+    flags = ["--model", "tiny", "--seq-len", "32", "--runs", "1", "--weight-grads", "ane"]
+    assert cli.main(["bench", "step", *flags]) == 0
     out = capsys.readouterr().out
     assert ane.device().name in out and "null device" in out and "Plain JAX" in out
     assert "dW 0.0" in out and "dW hidden" not in out

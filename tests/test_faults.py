@@ -79,7 +79,8 @@ def test_failures_end_in_right_results_or_a_clear_error(mac):
                 product()
             assert seen.verdicts == [], (faults, seen)
             product()
-        where = r"kernel \S*matmul \(inputs .*\[1, 1, 32, 32\].*chip m4, macOS \d+.*saved as (\S+\.mil)\).*JAX_ANE_DEVICE=auto"
+        where = r"kernel \S*matmul \(inputs .*\[1, 1, 32, 32\].*chip m4, macOS \d+.*"
+        where += r"saved as (\S+\.mil)\).*JAX_ANE_DEVICE=auto"
         assert "matmul(" in Path(re.search(where, str(error.value))[1]).read_text()
 
         step = new_step()

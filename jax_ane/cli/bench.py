@@ -17,10 +17,11 @@ _PART_NAMES = {"device": "device", "staging": "staging", "dw": "dW", "waiting": 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(metavar="BENCHMARK", required=True)
-    for name, summary, add_flags, measure in [
+    table: list[tuple[str, str, Any, Any]] = [
         ("step", "Time one whole training update, and the host's part in it.", _step_arguments, _step),
         *probes.BENCHMARKS,
-    ]:
+    ]
+    for name, summary, add_flags, measure in table:
         benchmark = benchmarks.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         benchmark.epilog = f"example:\n  jax-ane bench {name}"
         benchmark.formatter_class = parser.formatter_class

@@ -118,7 +118,8 @@ def _corpus(
     if not settings.eval_tokens:
         return Corpus(source, None, whole, None, occurs, checksum)
     if eval_source is None:
-        return Corpus(source, None, *whole.split(settings.eval_tokens, settings.seq_len), occurs, checksum)
+        train, end = whole.split(settings.eval_tokens, settings.seq_len)
+        return Corpus(source, None, train, end, occurs, checksum)
     held_out = data_options.read(eval_source, model, config, tokenizer, settings.seq_len, settings.eval_tokens)
     data.require_length(held_out, eval_source, 1)
     also_occurs, checksum = data.survey(held_out, eval_source, config.vocab_size, checksum)

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import permutations
 
 from jax_ane import _jax
 from jax_ane.compiler.function import DERIVATIVE_RULES, LAYOUT, Call, Expr, Function, flatten, prune
@@ -111,7 +112,7 @@ class _Placer:
     def _objection(self, call: Call) -> str | None:
         if not self.flop[call] and call.op != "ane_to_int8" and self.device.isdisjoint(x.call for x in call.operands):
             return "no product precedes it, so it keeps float32"
-        if call.op in ("add", "sub") and any(self._is_stream(*x, call) for x in (call.operands, call.operands[::-1])):
+        if call.op in ("add", "sub") and any(self._is_stream(a, b, call) for a, b in permutations(call.operands)):
             return "the residual stream keeps float32"
         if call.op in DERIVATIVE_RULES:
             region = extract(self.function, [call], self.dependences, self.request.name, "ane").region

@@ -57,7 +57,7 @@ def read_description(folder: Path) -> Description:
         raise FileNotFoundError(f"There is no run to resume in {folder}: it has no {RUN_FILE}.")
     fields = storage.read_description(path)
     with reading(path):
-        return Description(**fields | {"settings": Settings(**fields["settings"])})
+        return Description(settings=Settings(**fields.pop("settings")), **fields)
 
 
 def read_checkpoint(folder: Path, layout: Layout, settings: Settings) -> Checkpoint:

@@ -36,13 +36,13 @@ def shallow_model(tmp_path_factory):
 def test_fine_tuning_tracks_plain_jax_and_transformers_loads_the_export(shallow_model, train, metrics, mode):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     flags = (
-        f"--model {shallow_model} --steps 8 --batch 1 --seq-len 32 --eval-tokens 64 --lr 5e-4 {mode} --compact-vocab"
+        f"--model {shallow_model} --steps 8 --batch 1 --seq-len 256 --eval-tokens 256 --lr 5e-4 {mode} --compact-vocab"
     )
     assert cli.main(train(f"{flags} --out device")) == cli.main(train(f"{flags} --out plain --plain")) == 0
     assert metrics("device", "eval_loss")[0] < metrics("device", "initial_eval_loss")[0]
     assert metrics("device", "fallbacks")[0] == metrics("device", "fallbacks")[-1]
-    for name in ("loss", "eval_loss"):  # Means, since the loss of 32 tokens alone strays by up to 2% on this model.
-        assert np.mean(metrics("device", name)) == pytest.approx(np.mean(metrics("plain", name)), rel=1e-2)
+    for name in ("loss", "eval_loss"):
+        np.testing.assert_allclose(metrics("device", name), metrics("plain", name), rtol=1e-2)
 
     assert cli.main(["export", "--model", "device", "--format", "hf", "--out", "exported"]) == 0
     ids = transformers.AutoTokenizer.from_pretrained("exported")("Speak, speak. You are all resolved").input_ids
