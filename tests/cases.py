@@ -114,6 +114,11 @@ CASES = {
     "rms_norm with an outlier": Case(rms_norm, (64,), (normal((9, 64), column=1e4),)),
     "rms_norm with a zero row": Case(rms_norm, (64,), (normal((9, 64), row=0),)),
     "rms_norm with both": Case(rms_norm, (64,), (normal((9, 64), column=1e4, row=0),)),
+    "rms_norm by division": Case(
+        lambda gain, x: gain * x / jnp.sqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-5),
+        (64,),
+        (normal((9, 64), column=1e4, row=0),),
+    ),
     "rms_norm below epsilon": Case(rms_norm, (64,), (normal((9, 64), 1e-7),)),
     "layer_norm": Case(layer_norm, {"gain": (64,), "bias": (64,)}, (normal((2, 9, 64), 300, column=1e5),)),
     "swiglu": Case(swiglu, SWIGLU, ((3, 11, 48),)),

@@ -1,5 +1,7 @@
 """ane.matmul and ane.kernel against float32 JAX. One float16 rounding is 3e-4 in L2, so 1e-2 allows for many."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -112,6 +114,13 @@ def test_a_nan_going_in_comes_out(poisoned):
     ours = nans(ane.kernel(case.fn))
     assert ours[1][1].any()
     jax.tree.map(np.testing.assert_array_equal, ours, nans(case.fn))
+
+
+@pytest.mark.skipif(os.environ.get("JAX_ANE_DEVICE") == "ane", reason="that setting forbids the CPU")
+def test_a_root_of_a_value_that_has_underflowed_goes_to_the_cpu():
+    fn = lambda gain, x: gain * x / jnp.sqrt(1e-5 + 0.5 * (x * x).max(-1, keepdims=True))
+    _, spent = spending(check_grads, jax.jit(ane.kernel(fn)), jax.jit(fn), CASES["rms_norm with both"].arguments())
+    assert spent.fallbacks == 2
 
 
 def test_closed_over_arrays_are_weights():

@@ -140,6 +140,13 @@ def test_forward_mode_and_higher_derivatives_name_the_way_out(way, wrap):
             wrap(derivative)(w)
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_another_backend_is_told_what_to_do(way):
+    traced = jax.jit(grads(WAYS[way])).trace(*arrays((K, N), (T, K)))
+    with pytest.raises(NotImplementedError, match="JAX_PLATFORMS=cpu"):
+        traced.lower(lowering_platforms=("tpu",))
+
+
 def run_script(name, *args, **environment):
     command = [sys.executable, Path(__file__).parent / "scripts" / name, *args]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)

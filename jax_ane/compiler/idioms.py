@@ -155,6 +155,8 @@ def _second_moment(x: Expr) -> tuple[_Statistic, bool] | None:
 def _normalized(x: Expr, divisor: Expr, exponent: float) -> Rewrite | None:
     """Matches `x * divisor`, or `x / divisor`, where the divisor is `(second moment + eps) ** exponent`."""
     root, axes = _source(divisor)
+    if (root.op == "div" and root.operands[0].constant == 1) or (root.op == "integer_pow" and root.params["y"] == -1):
+        root, exponent = _uncast(root.operands[-1]), -exponent
     if _exponent(root) != exponent:
         return None
     total, inner_axes = _source(root.operands[0])
@@ -173,16 +175,15 @@ def _normalized(x: Expr, divisor: Expr, exponent: float) -> Rewrite | None:
 
 
 def _normalization(y: Expr) -> Rewrite | None:
-    if y.op == "div":
-        return _normalized(y.operands[0], y.operands[1], 0.5)
-    for x, factor in _either_order(y, "mul"):
-        if x.shape == y.shape and (found := _normalized(x, factor, -0.5)):
+    exponent = 0.5 if y.op == "div" else -0.5
+    for x, factor in [y.operands] if y.op == "div" else _either_order(y, "mul"):
+        if x.shape == y.shape and (found := _normalized(x, factor, exponent)):
             return found
         # The gain may be applied first, to either factor.
-        regrouped = [(x, r, gain) for r, gain in _either_order(_uncast(factor), "mul")]
-        regrouped += [(inner, factor, gain) for inner, gain in _either_order(_uncast(x), "mul")]
+        regrouped = [(inner, factor, gain) for inner, gain in _either_order(_uncast(x), "mul")]
+        regrouped += [(x, r, gain) for r, gain in _either_order(_uncast(factor), "mul") if y.op == "mul"]
         for inner, r, gain in regrouped:
-            if inner.shape == y.shape and (plain := _normalized(inner, r, -0.5)):
+            if inner.shape == y.shape and (plain := _normalized(inner, r, exponent)):
                 return _times(plain, gain)
     return None
 

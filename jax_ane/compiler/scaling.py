@@ -190,9 +190,11 @@ class _Scaler:
                 phase, node = self.unchecked.pop(value)
                 self.result.watched[phase][value] = node
 
-    def _guard(self, node: Node) -> None:
-        """Sends the call to the CPU if `node` is infinite."""
-        self._watch(self._value(node, NATURAL, Rule.FIXED, may_overflow=True).value)
+    def _guard_positive(self, x: Node) -> None:
+        """Sends the call to the CPU if an element is negative or has underflowed: the engine would give nonsense."""
+        least = self.g.reduce("reduce_min", x, range(len(x.shape)))
+        inverse = self.g.apply("real_div", 1, self.g.apply("maximum", least, 0))
+        self._watch(self._value(inverse, NATURAL, Rule.FIXED, may_overflow=True).value)
 
     def _scalar(self, coefficient: float, exponent: Exponent) -> Node:
         if not exponent.terms and 2**-14 <= abs(value := math.ldexp(coefficient, exponent.constant)) <= 2**15:
@@ -364,22 +366,15 @@ class _Scaler:
 
     def log(self, node: Node, x: Scaled) -> Scaled:
         x = self._natural(x)
-        self._guard_positive(x)
+        self._guard_positive(x.node)
         return self._value(self.g.like(node, [x.node]), NATURAL, Rule.FIXED, [x], peak=12, rms=3)
-
-    def _guard_positive(self, x: Scaled) -> None:
-        """The engine gives finite nonsense for arguments that are negative or have underflowed."""
-        least = self.g.reduce("reduce_min", x.node, range(len(x.node.shape)))
-        self._guard(self.g.apply("real_div", 1, self.g.apply("maximum", least, 0)))
 
     def root(self, node: Node, x: Scaled) -> Scaled:
         half = self._variable(NATURAL, self.is_cotangent)
         x = self._rescale(x, half.plus(half))
+        self._guard_positive(x.node)
         if node.op == "rsqrt":
-            self._guard_positive(x)
             return self._value(self.g.apply("pow", x.node, -0.5), NATURAL.plus(half, -1), Rule.POWER, [x], peak=-0.5)
-        least = self.g.reduce("reduce_min", x.node, range(len(x.node.shape)))
-        self._guard(self.g.apply("real_div", 1, self.g.apply("greater_equal", least, 0)))
         return self._value(self.g.like(node, [x.node]), half, Rule.POWER, [x], peak=0.5)
 
     def normalize(self, node: Node, x: Scaled) -> Scaled:

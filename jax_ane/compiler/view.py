@@ -148,6 +148,7 @@ def contract(a: View, b: View, dimension_numbers: tuple, max_extent: int) -> Vie
     node = a.graph.matmul(x, y, (left.ends_free, not right.ends_free))
     node = a.graph.reduce("reduce_sum", node, [i for i, axis in enumerate(batch) if axis >= len(shape)])
     order = tuple(axis for axis in batch + groups[0] + groups[1] if axis < len(shape))
+    order = tuple(sorted(order, key=lambda axis: shape[axis] > 1))  # A last axis of size one would pad 32-fold.
     return View(a.graph, a.graph.reshape(node, [shape[axis] for axis in order]), tuple(shape), order)
 
 
