@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "base/buffer.h"
-#include "base/packed_product.h"
 #include "base/parallel.h"
 #include "base/simd.h"
 
@@ -19,8 +18,8 @@ namespace {
 
 constexpr int kRowMajor = 101, kNoTranspose = 111, kTranspose = 112;  // CBLAS's enumerators.
 
-// Both operands are packed anew for every tile, so tiles are as large as caches and load balance allow.
-constexpr size_t kTileSide = 512;
+// The BLAS repacks both operands for every tile, so tiles are as large as caches and load balance allow.
+constexpr size_t kTileSide = 1024;
 constexpr size_t kSelfThreadedTileSide = 4096;
 constexpr size_t kPanelDepth = 256;      // How much of the contraction is widened at a time.
 constexpr size_t kFewRows = 4;           // Up to here, repacking `b` costs more than the arithmetic.
@@ -134,7 +133,6 @@ void Blas::Multiply(const Product& p) const {
   thread_local Buffer a_scratch, b_scratch;
   if (p.k == 0) return Clear(p);
   if (HasFewRows(p)) return MultiplyFewRows(p, a_scratch, b_scratch);
-  if (!threads_itself_ && (p.a.halves || p.b.halves) && MultiplyPacked(p)) return;
   const size_t max_depth = threads_itself_ ? 4 * kPanelDepth : kPanelDepth;
   const size_t depth = p.a.halves || p.b.halves ? RoundUp(CeilDiv(p.k, CeilDiv(p.k, max_depth)), 16) : p.k;
   for (size_t begin = 0; begin < p.k; begin += depth) {
