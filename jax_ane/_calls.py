@@ -146,15 +146,14 @@ def _batch_forward(size: int, args: list[Any], mapped: tuple[bool, ...], kernel:
 forward_p = define("ane_forward", _forward, _forward_avals, _batch_forward)
 
 
-def _drop_unused_tape(used: list[bool], *others: Any) -> tuple[list[bool], Any]:
-    eqn = others[-1]  # Newer versions of JAX pass more before it.
+def _drop_unused_tape(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
     if not any(used):
         return [False] * len(eqn.invars), None
     kernel = eqn.params["kernel"]
     return [True] * len(eqn.invars), eqn if used[-1] else eqn.replace(params={"kernel": kernel.forward_only()})
 
 
-_jax.partial_eval.dce_rules[forward_p] = _drop_unused_tape
+_jax.register_dce_rule(forward_p, _drop_unused_tape)
 
 
 def _first_cotangent(kernel: Kernel) -> int:

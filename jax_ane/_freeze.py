@@ -152,26 +152,31 @@ class Frozen(Report):
             w = self._weights(linear) * self._steps[key][:, None] if key in self._steps else self._weights(linear)
             w = _int8.round_weights(w) if self._baking == _native.Baking.int8 else w
             with _jax.eval_context():
-                array = jax.device_put(linear.unflat(w, linear.side), jax.devices("cpu")[0])
-                self._matrices[name] = jax.lax.reduce_precision(array, exponent_bits=8, mantissa_bits=10)
-            self._handles.append(Resident(self._matrices[name], self._baking, is_internal=True))
+                w = jax.lax.reduce_precision(linear.unflat(w, linear.side), exponent_bits=8, mantissa_bits=10)
+            self._matrices[name] = self._keep(w, self._baking)
         return self._matrices[name]
+
+    def _keep(self, values: Any, baking: _native.Baking = _native.Baking.none) -> jax.Array:
+        with _jax.eval_context():
+            array: jax.Array = jax.device_put(values, jax.devices("cpu")[0])
+        self._handles.append(Resident(array, baking, is_internal=True))
+        return array
 
     def _compile(self, traced: Traced) -> Callable[[list[Any]], Any]:
         function, count = traced.function, len(self._arrays)
         linears: dict[Call, tuple[_Linear, int, int]] = {}  # With the indices of the matrix and of the multiplier.
         matrices: list[jax.Array] = []
-        multipliers: list[np.ndarray | None] = []
+        multipliers: list[jax.Array | None] = []
         for group in self._linears(function):
             key, first = tuple(linear.recipe for linear in group), group[0]
             linears |= {linear.call: (linear, len(matrices) + i, len(multipliers)) for i, linear in enumerate(group)}
             matrices += [self._matrix(linear, key) for linear in group]
             steps = self._steps.get(key)
-            multipliers.append(None if steps is None else first.unflat(1 / steps, 1 - first.side, broadcast=True))
+            multipliers.append(None if steps is None else self._keep(first.unflat(1 / steps, 1 - first.side, True)))
         captured = traced.arrays[len(traced.arrays) - traced.num_captured :]
 
         def baked(weights: tuple[list[Any], ...], inputs: list[Any]) -> list[Any]:
-            arrays, captured, matrices = weights
+            arrays, captured, matrices, multipliers = weights
             values, rounded = Values(zip(function.inputs, arrays + inputs + captured, strict=True)), {}
             for call in function.calls:
                 operands = [values[x] for x in call.operands]
@@ -190,7 +195,8 @@ class Frozen(Report):
             return [values[y] for y in function.outputs]
 
         baked.__name__ = getattr(self._fn, "__name__", "frozen")
-        jitted, weights, rebuild = jax.jit(offload(baked)), (traced.arrays[:count], captured, matrices), traced.rebuild
+        weights = traced.arrays[:count], captured, matrices, multipliers
+        jitted, rebuild = jax.jit(offload(baked)), traced.rebuild
         return lambda inputs: rebuild(jitted(weights, inputs))
 
 

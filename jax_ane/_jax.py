@@ -1,5 +1,6 @@
 """The parts of JAX that promise no compatibility, gathered in one place."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ __all__ = [
     "jaxprs_in_params",
     "mlir",
     "open_jaxpr",
-    "partial_eval",
+    "register_dce_rule",
     "scan_counts",
     "source_info_util",
     "use_gloo_at",
@@ -39,6 +40,11 @@ for _internal in ("compiler", "_"):
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """Returns a jaxpr and its constants. Older versions of JAX have open and closed jaxprs, newer ones one class."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def register_dce_rule(primitive: Primitive, rule: Callable[[list[bool], Any], tuple[list[bool], Any]]) -> None:
+    """`rule(used_outputs, eqn)`. Newer versions of JAX pass more between the two."""
+    partial_eval.dce_rules[primitive] = lambda used, *others: rule(used, others[-1])
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

@@ -118,7 +118,7 @@ join_p: _jax.Primitive = _calls.define(
     lambda *avals: list(avals[::_GROUP]),
     lambda size, args, mapped: (join_p.bind(*args), [0 if m else None for m in mapped[::_GROUP]]),
 )
-_jax.partial_eval.dce_rules[join_p] = _drop_unused_products
+_jax.register_dce_rule(join_p, _drop_unused_products)
 _AWAITS_PRODUCTS = (region_p, join_p, _calls.forward_p, _calls.backward_p, _calls.weight_grad_p)
 
 

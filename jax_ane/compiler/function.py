@@ -169,7 +169,6 @@ class Function:
 
 def flatten(jaxpr: Any, kept: Collection[str] = RULE_CALLS) -> tuple[Function, list[Any]]:
     """Returns the jaxpr as a function of its own inputs and then the arrays that it closes over, and those arrays."""
-    inlined = {op: parameter for op, parameter in (_CALLS | RULE_CALLS).items() if op not in kept}
     calls: list[Call] = []
     captured: dict[int, tuple[Expr, Any]] = {}
 
@@ -190,8 +189,7 @@ def flatten(jaxpr: Any, kept: Collection[str] = RULE_CALLS) -> tuple[Function, l
             operands = [read(atom) for atom in eqn.invars]
             # JAX traces its own jitted helpers once, so the lines inside them may be an earlier caller's.
             source = caller or eqn.source_info
-            if eqn.primitive.name in inlined:
-                inner = eqn.params[inlined[eqn.primitive.name]]
+            if (inner := _body(eqn, kept)) is not None:
                 results = inline(inner, operands, source if _is_library(inner) else None)
             else:
                 call = Call(eqn.primitive, dict(eqn.params), operands, eqn, source)
@@ -218,6 +216,21 @@ def trace(
 
 def _is_library(jaxpr: Any) -> bool:
     return f"{jax.__path__[0]}/" in (_jax.open_jaxpr(jaxpr)[0].debug_info.func_src_info or "")
+
+
+def _body(eqn: Any, kept: Collection[str]) -> Any:
+    """The jaxpr to put in place of an equation, or None."""
+    op, parameter = eqn.primitive.name, (_CALLS | RULE_CALLS).get(eqn.primitive.name)
+    inner = parameter and eqn.params[parameter]
+    # Newer versions of JAX give these two a rule that is only their derivative. It would hide the first from the
+    # idioms, and the second gains float32's last bits with integer arithmetic.
+    if op == "custom_jvp_call" and _is_library(inner):
+        name = _jax.open_jaxpr(inner)[0].debug_info.func_name
+        if name == "_softmax":
+            return inner
+        if name == "exp_neg_sq":
+            return jax.make_jaxpr(lambda x: jnp.exp(-x * x))(eqn.invars[0].aval)
+    return None if op in kept else inner
 
 
 def _fold(call: Call) -> Expr | None:
