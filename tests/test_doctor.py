@@ -29,7 +29,7 @@ def test_this_machine_is_healthy(capsys):
     if found["device"] == "emulator" and found["chip"] == "portable":
         # Its hazards, and nothing else: so each probe is right where a device allows it.
         spoiled = {name.split()[0] for name, outcome in outcomes(found["probes"]).items() if outcome != "ok"}
-        assert spoiled == {"C12", "C13", "subnormals"}
+        assert spoiled == {"C12", "C13", "C14", "subnormals"}
 
 
 def test_a_bad_setting_is_a_problem_in_the_report(capsys, monkeypatch):

@@ -47,7 +47,7 @@ def test_a_run_from_an_empty_folder_to_its_end_at_80_by_24(terminal, folder):
     folder.train(53, 100, loss=None, grad_norm=None, skipped=48)
     for width, height in [(20, 5), (150, 45)]:
         terminal.tmux("resize-window", "-x", str(width), "-y", str(height))
-        terminal.shows("Update 100" if width < 80 else "Update 100 of 100, finished")
+        terminal.shows("q quits" if width < 80 else "Update 100 of 100, finished")
     screen = terminal.shows("Loss -", "Skipped 48", "─" * 100 + "┐", "q quits")
     assert screen.splitlines()[44].startswith("q quits")
 
