@@ -183,8 +183,8 @@ Ranges::Verdict Ranges::Review(const Phase& phase, std::span<const Peak> peaks) 
 
   Ranges next = *this;
   ++next.attempts_;
-  std::vector<bool> spoilt(
-      magnitudes_.size());  // Whatever was computed from an overflowed value says nothing.
+  // Whatever was computed from an overflowed value says nothing.
+  std::vector<bool> spoilt(magnitudes_.size());
   std::vector<int> underflowed;
   bool overflowed = false;
   // Values are numbered in the order of evaluation, and the backward phase's have not been computed yet.
@@ -202,7 +202,7 @@ Ranges::Verdict Ranges::Review(const Phase& phase, std::span<const Peak> peaks) 
       }
     }
     next.Estimate(i);
-    if ((value.rule == Rule::kRescaled || value.rule == Rule::kSaturated)) {
+    if (value.rule == Rule::kRescaled || value.rule == Rule::kSaturated) {
       spoilt[i] = RescalingFailed(value, next.magnitudes_[i].peak);
     }
     overflowed |= spoilt[i];

@@ -283,7 +283,8 @@ class _Scaler:
 
     def divide(self, node: Node, a: Scaled, b: Scaled) -> Scaled:
         self._watch(b.value)
-        a, b = self._steer(a, b, -1)
+        # A quotient can lie far below the other products of its cotangent, so it does not share their variable.
+        a, b = (self._renew(a, True), b) if a.is_cotangent else self._steer(a, b, -1)
         inverse = replace(b, value=self._value(b.node, NATURAL, Rule.POWER, [b], peak=-1).value)
         quotient = self.g.like(node, [a.node, b.node])
         return self._value(quotient, a.exponent.plus(b.exponent, -1), Rule.PRODUCT, [a, inverse], may_overflow=True)

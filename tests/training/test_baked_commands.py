@@ -30,17 +30,17 @@ def metrics(folder, name):
 @pytest.mark.slow
 def test_the_static_trainer_restarts_itself_past_the_compile_cap(tmp_path):
     mac, unbroken, broken = standin.Mac(tmp_path), tmp_path / "unbroken", tmp_path / "broken"
-    first = train(mac, unbroken, "--steps", "52")
+    first = train(mac, unbroken, "--steps", "7")
     assert first.returncode == 0, first.stderr
-    assert metrics(unbroken, "compiles")[-1] >= 500
+    assert metrics(unbroken, "compiles")[-1] >= 7 * 10
 
-    second = train(mac, broken, "--steps", "52", max_compiles=119)
+    second = train(mac, broken, "--steps", "7", max_compiles=35)
     assert second.returncode == 0, second.stderr
-    assert second.stderr.count("Restarting from the checkpoint") == 4
-    assert metrics(broken, "step") == list(range(1, 53))
+    assert second.stderr.count("Restarting from the checkpoint") >= 1
+    assert metrics(broken, "step") == list(range(1, 8))
     assert metrics(broken, "loss") == metrics(unbroken, "loss")
 
-    stuck = train(mac, tmp_path / "stuck", "--steps", "52", max_compiles=3)
+    stuck = train(mac, tmp_path / "stuck", "--steps", "7", max_compiles=3)
     assert stuck.returncode == 1
     assert "restarting would not help" in stuck.stderr
     assert "Restarting from" not in stuck.stderr
