@@ -20,7 +20,7 @@ void Residents::Unpin(const void* address, Baking baking) {
   if (found == entries_.end()) return;
   const std::shared_ptr<Entry> entry = found->second;
   std::lock_guard entry_lock(entry->mutex);
-  entry->pins.extract(baking);
+  if (const auto pin = entry->pins.find(baking); pin != entry->pins.end()) entry->pins.erase(pin);
   std::erase_if(entry->staged, [&](const auto& item) { return !entry->pins.contains(item.second->baking); });
   if (entry->pins.empty()) entries_.erase(found);
 }
