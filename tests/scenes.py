@@ -48,7 +48,7 @@ def new_step():
 def verdicts():
     """The route and the form of each verdict on disk, by file. The form is empty if none works."""
     files = Path(os.environ["JAX_ANE_CACHE_DIR"]).glob("verdicts/*")
-    return {path.name: tuple(path.read_text().split("\n")[2:5:2]) for path in files}
+    return {path.name: tuple(path.read_text(errors="replace").split("\n")[2:5:2]) for path in files}
 
 
 @contextlib.contextmanager

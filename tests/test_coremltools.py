@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from emulation import run
 
-from jax_ane import _calls, models
+from jax_ane import _api, _calls, models
 from jax_ane._native import chip_names, mil
 from jax_ane.compiler.plan import compile_kernel
 
@@ -30,6 +30,7 @@ def kernels_of(config, batch, length):
     config = dataclasses.replace(config, n_layers=1)
     params = jax.eval_shape(functools.partial(models.init, config), jax.random.key(0))
     tokens = jax.ShapeDtypeStruct((batch, length + 1), jnp.int32)
+    _api._fused.cache_clear()
     jax.clear_caches()  # A block that is already traced would not reach the compiler.
     with mock.patch.object(_calls, "compile_kernel", wraps=compile_kernel) as spy:
         jax.eval_shape(lambda params, tokens: models.forward(config, params, tokens[:, 1:]), params, tokens)
@@ -82,6 +83,8 @@ def build(text, values=None):
                 key: known[one] if one else [known[x] for x in several.split(", ")]
                 for key, several, one in ARGUMENT.findall(arguments)
             }
+            if kind == "cast" and values:
+                operands["dtype"] = "fp32"
             known[name] = result = getattr(mb, kind)(**operands, name=name)
             assert result.shape == shape, line
             assert values or apple.types.builtin_to_string(result.dtype) == dtype, line

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from jax_ane._native import mil
 from jax_ane.compiler.graph import COMPARISONS, MAX_RANK, REDUCTIONS, Node, Shape, UnsupportedError, ancestors
 
@@ -89,6 +91,9 @@ class _Emitter:
             condition = self._conditions.get(operands[0])
             if condition is None or condition.shape != values[0].shape:
                 condition = self.builder.op("greater", x=values[0], y=0.0)
+            if np.broadcast_shapes(operands[1].shape, operands[2].shape) != node.shape:
+                # Apple's tools take the result's shape from the two choices alone.
+                values[1] = self.builder.op("mul", x=values[0], y=values[1])
             return self.builder.op("select", cond=condition, a=values[1], b=values[2])
         if node.op == "to_int8":
             rounded = self.builder.op("quantize", input=values[0], scale=1.0, output_dtype="int8")
@@ -97,7 +102,7 @@ class _Emitter:
         value = self.builder.op(node.op, **dict(zip("xy", values)), **extra)
         if node.op in COMPARISONS:
             self._conditions[node] = value
-            return self.builder.op("select", cond=value, a=1.0, b=0.0)
+            return self.builder.op("cast", x=value, dtype="fp16")
         return value
 
     def _reduce(self, node: Node, x: Node) -> Any:

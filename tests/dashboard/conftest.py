@@ -65,12 +65,12 @@ class Terminal:
         command = shlex.join([sys.executable, "-c", program, "dashboard", folder.path.name])
         self.tmux("new-session", "-d", "-x", str(width), "-y", str(height), "-c", str(folder.path.parent), command)
 
-    def shows(self, *texts):
+    def shows(self, *texts, when=lambda screen: True):
         """Waits for a screen that holds all the texts, and returns it."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
             screen = self.tmux("capture-pane", "-p", "-J")
-            if all(text in " ".join(screen.split()) for text in texts):
+            if all(text in " ".join(screen.split()) for text in texts) and when(screen):
                 return screen
             assert time.monotonic() < deadline, f"{texts} did not appear in\n{screen}"
             time.sleep(0.2)

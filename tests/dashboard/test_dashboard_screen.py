@@ -63,8 +63,8 @@ def test_100_000_steps_in_a_wide_terminal(terminal, folder):
     folder.train(50_000, 50_000, grad_norm=987.0)
     folder.train(50_001, 100_000)
     terminal.open(folder, 200, 50, on("Linux"))
-    screen = terminal.shows("Update 100,000 of 200,000, 55 h 33 min left", "80,000", "987", "q quits")
-    assert len(_BRAILLE.findall(screen)) > 200
+    drawn = lambda screen: len(_BRAILLE.findall(screen)) > 200
+    screen = terminal.shows("Update 100,000 of 200,000, 55 h 33 min left", "80,000", "987", "q quits", when=drawn)
     assert "power" not in screen and not terminal.sudo_calls.exists()
 
     folder.train(100_001, 100_001)

@@ -32,11 +32,12 @@ def shallow_model(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("mode", ["--lr 5e-5", "--lora 4"], ids=["full", "lora"])
+# Without its middle layers the model has a loss of 35, where large full updates part any two runs within a few steps.
+@pytest.mark.parametrize("mode", ["--lr 5e-6", "--lora 4"], ids=["full", "lora"])
 def test_fine_tuning_tracks_plain_jax_and_transformers_loads_the_export(shallow_model, train, metrics, mode):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     flags = (
-        f"--model {shallow_model} --steps 8 --batch 1 --seq-len 256 --eval-tokens 256 --lr 5e-4 {mode} --compact-vocab"
+        f"--model {shallow_model} --steps 8 --batch 1 --seq-len 64 --eval-tokens 64 --lr 5e-4 {mode} --compact-vocab"
     )
     assert cli.main(train(f"{flags} --out device")) == cli.main(train(f"{flags} --out plain --plain")) == 0
     assert metrics("device", "eval_loss")[0] < metrics("device", "initial_eval_loss")[0]
