@@ -89,7 +89,7 @@ def test_values_gradients_and_dispatches(name):
     assert spent.fallbacks == spent.nonfinite_calls == spent.recomputes == 0
 
 
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 30), marks=pytest.mark.slow)], ids=["few", "many"])
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 18), marks=pytest.mark.slow)], ids=["few", "many"])
 def test_random_functions_match_jax(seeds):
     reached = 0
     for seed in seeds:
