@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
+from safetensors import SafetensorError
 
 Source = str | os.PathLike[str]
 
@@ -23,7 +24,7 @@ def reading(path: Source) -> Iterator[None]:
         yield
     except KeyError as error:
         raise ValueError(f"Cannot read {path}: it has no {error} entry.") from error
-    except (ArithmeticError, AttributeError, RecursionError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, RecursionError, TypeError, ValueError, SafetensorError) as error:
         raise ValueError(f"Cannot read {path}: {error}") from error
 
 
