@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import safetensors
 from safetensors import SafetensorError
 
 Source = str | os.PathLike[str]
@@ -66,7 +65,7 @@ def creating(path: Path) -> Iterator[Path]:
                 os.fsync(file.fileno())
         require_vacant(path)
         partial.replace(target)
-    except (OSError, safetensors.SafetensorError) as error:
+    except (OSError, SafetensorError) as error:
         raise OSError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
