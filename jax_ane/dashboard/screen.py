@@ -1,5 +1,6 @@
 """The live view: one Rich layout, which Textual redraws every second and when the terminal is resized."""
 
+import os
 import threading
 from typing import ClassVar
 
@@ -28,6 +29,8 @@ _LONGEST_TEXT = 10_000  # characters, which is more than a screen shows
 
 def watch(run: History) -> None:
     """Shows the run until the user quits."""
+    for stale in ("COLUMNS", "LINES"):  # Textual would trust an exported size over the terminal's, and never resize.
+        os.environ.pop(stale, None)
     app = _Dashboard(run)
     if error := app.run(mouse=False):  # The terminal keeps the mouse, so that a sample can be selected.
         raise error

@@ -62,7 +62,8 @@ class Terminal:
     def open(self, folder, width, height, prelude=""):
         program = f"{prelude}\nimport sys\nfrom jax_ane import cli\nstatus = cli.main()\n"
         program += "print('status', status, 'with JAX' if 'jax' in sys.modules else 'without JAX'); input()"
-        command = shlex.join([sys.executable, "-c", program, "dashboard", folder.path.name])
+        stale_size = ["env", "COLUMNS=60", "LINES=20"]  # as a parent that uses readline exports it
+        command = shlex.join([*stale_size, sys.executable, "-c", program, "dashboard", folder.path.name])
         self.tmux("new-session", "-d", "-x", str(width), "-y", str(height), "-c", str(folder.path.parent), command)
 
     def shows(self, *texts, when=lambda screen: True):

@@ -45,8 +45,9 @@ def test_a_run_from_an_empty_folder_to_its_end_at_80_by_24(terminal, folder):
     terminal.shows("Update 52 of 100", "Loss 0.2500", "Held-out loss 5.5000", "No sample yet")
 
     folder.train(53, 100, loss=None, grad_norm=None, skipped=48)
-    terminal.shows("Update 100 of 100, finished")
-    terminal.tmux("resize-window", "-x", "150", "-y", "45")
+    for width, height, status in [(20, 5, "Update 100 of 10…"), (150, 45, "Update 100 of 100, finished")]:
+        terminal.tmux("resize-window", "-x", str(width), "-y", str(height))
+        terminal.shows(status)
     screen = terminal.shows("Loss -", "Skipped 48", "─" * 100 + "┐", "q quits")
     assert screen.splitlines()[44].startswith("q quits")
 
