@@ -148,9 +148,8 @@ def _describe(plan: Plan, device: str, cluster: Cluster) -> run_folder.Descripti
 def _announce(plan: Plan, description: run_folder.Description, folder: Path, step: int) -> None:
     settings, corpus, layout = plan.settings, plan.corpus, plan.layout
     adapters = f", frozen under {description.trained_weights:,} in adapters" if settings.lora else ""
-    notice(
-        f"Model: {plan.model}, {description.weights:,} {'random' if plan.is_random else 'trained'} weights{adapters}"
-    )
+    origin = "weights from the checkpoint" if step else "random weights" if plan.is_random else "trained weights"
+    notice(f"Model: {plan.model}, {description.weights:,} {origin}{adapters}")
 
     unit = "bytes" if plan.tokenizer == models.byte_tokenizer() else "tokens"
 
