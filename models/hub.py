@@ -25,10 +25,10 @@ def locate(source: Source, names: Sequence[str]) -> Path:
     import huggingface_hub.utils
 
     class LateProgress(huggingface_hub.utils.tqdm):
-        """Stays hidden when the files are in the cache already."""
+        """Stays hidden when the files are in the cache already, and in a pipe, which tqdm's `disable=None` means."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"delay": 1})
+            super().__init__(*args, **kwargs | {"delay": 1, "disable": kwargs.get("disable") or None})
 
     try:
         patterns = list(names)
