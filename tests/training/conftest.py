@@ -1,5 +1,6 @@
 import json
 import pydoc_data.topics
+import re
 import sys
 from pathlib import Path
 
@@ -40,6 +41,12 @@ def train(small_model, book):
 @pytest.fixture(scope="session")
 def program():
     return [sys.executable, "-m", "jax_ane.cli"]
+
+
+@pytest.fixture(scope="session")
+def control_codes():
+    """Matches each character that can drive a terminal, apart from tab and newline."""
+    return re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @pytest.fixture(scope="session")

@@ -8,12 +8,11 @@ import sys
 import tomllib
 from pathlib import Path
 
+import huggingface_hub
+import manual
 import pytest
 
 from jax_ane import cli
-from jax_ane.cli import extras
-
-_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def walk(parser, path=()):
@@ -27,27 +26,14 @@ def walk(parser, path=()):
 
 _COMMANDS = dict(walk(cli._parser()))
 
-# The smallest real use of each command.
-_USES = {
-    "train": "--model {model} --data {book} --steps 2 --batch 1 --eval-tokens 0 --sample-tokens 0 --plain",
-    "dashboard": "{model}",
-    "eval": "--model {model} --data {book} --max-tokens 16 --batch 1 --plain",
-    "tokenize": "--tokenizer {model} --data {book} --out book.bin",
-    "generate": "--model {model} --prompt a --max-tokens 4 --plain",
-    "export": "--model {model} --out exported",
-    "bench step": "--model tiny --seq-len 8 --runs 1 --no-plain",
-    **{f"bench {probe}": "--runs 1" for probe in ("peak", "dispatch", "sram", "int8")},
-    "doctor": "",
-}
-
 
 @pytest.mark.parametrize("command", _COMMANDS)
-def test_help_has_an_example_that_parses(command, capsys):
+def test_help_has_an_example_that_parses(command, control_codes, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main([*command.split(), "--help"])
     text = capsys.readouterr().out
     example = text.partition("example:\n  ")[2].strip()
-    assert example.startswith(f"jax-ane {command}") and not _CONTROL_CODES.search(text)
+    assert example.startswith(f"jax-ane {command}") and not control_codes.search(text)
     cli._parser().parse_args(shlex.split(example)[1:])
 
 
@@ -63,18 +49,24 @@ print(*sys.modules, file=sys.stderr)"""
     assert not {"jax", "numpy", "textual", "wandb", "jax_ane._native"} & set(done.stderr.split())
 
 
-def test_every_command_has_a_use_here():
-    assert _USES.keys() == {command for command, runs in _COMMANDS.items() if runs}
+def test_the_manual_has_an_example_of_every_command():
+    """test_documented_commands.py runs them, and sees that their piped output has no colour or cursor codes."""
+    lines = [" ".join([*words, ""]) for page in manual.PAGES for words in manual.commands(page)]
+    for command, runs in _COMMANDS.items():
+        assert not runs or any(line.startswith(f"{command} ") for line in lines), command
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("command", _USES)
-def test_piped_output_has_no_colour_or_cursor_codes(command, small_model, book, capfd, monkeypatch):
-    monkeypatch.setenv("TERM", "xterm-256color")
-    flags = [word.format(model=small_model, book=book) for word in _USES[command].split()]
-    assert cli.main([*command.split(), *flags]) == 0
-    out, err = capfd.readouterr()
-    assert out and not _CONTROL_CODES.search(out + err)
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_download_shows_progress_on_a_terminal_only(is_terminal, small_model, capsys, monkeypatch):
+    def download(name, tqdm_class, **_):
+        with tqdm_class(total=1) as bar:  # as the hub's client makes its bar of files
+            bar.refresh()
+        return small_model
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    assert cli.main(["export", "--model", "someone/model", "--out", "copy"]) == 0
+    assert bool(capsys.readouterr().err) == is_terminal
 
 
 @pytest.mark.parametrize(
@@ -82,11 +74,11 @@ def test_piped_output_has_no_colour_or_cursor_codes(command, small_model, book, 
 )
 def test_a_missing_extra_names_its_install_command(extra, command, refusal, monkeypatch):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    packages = [re.match(r"\w+", requirement)[0] for requirement in project["optional-dependencies"][extra]]
-    assert sorted(packages) == sorted(extras._MODULES[extra])
-    monkeypatch.setitem(sys.modules, packages[0], None)
+    requirements = project["optional-dependencies"][extra]
+    monkeypatch.setitem(sys.modules, re.match(r"\w+", requirements[0])[0], None)
     monkeypatch.setenv("TERM", "xterm")
     for stream in (sys.stdin, sys.stdout):
         monkeypatch.setattr(stream, "isatty", lambda: True)
-    assert f"-m pip install 'jax-ane[{extra}]'" in refusal(command.split())
+    advice = refusal(command.split()).partition("Install it with: ")[2]
+    assert shlex.split(advice) == [sys.executable, "-m", "pip", "install", *requirements]
     assert not list(Path().iterdir())

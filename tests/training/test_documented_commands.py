@@ -1,0 +1,124 @@
+"""Runs the command lines of the README and the docs, each page in order, in a folder with the files that they name.
+
+A line runs as written, but for two tables that make it small: `_STAND_INS` and `_SIZE_FLAGS`.
+"""
+
+import contextlib
+import json
+import math
+import re
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import jax
+import manual
+import numpy as np
+import pytest
+
+from jax_ane import cli, models
+
+pytestmark = pytest.mark.slow
+
+# What replaces each word that would need a download, minutes of work or another machine.
+_STAND_INS = {
+    "HuggingFaceTB/SmolLM2-135M": "{model}",
+    "stories110m": "tiny",
+    "qwen3-0.6b": "tiny",
+    "tinystories": "tokens.bin",
+    "192.168.1.20:7777": "127.0.0.1:{port}",
+}
+# What is appended to the lines that start so. The last value of a flag counts.
+_SIZE_FLAGS = {
+    "train": "--steps 2 --batch 1 --seq-len 16 --eval-tokens 16 --sample-tokens 2",
+    "train --resume": "--steps 3",
+    "eval": "--max-tokens 32 --batch 1 --seq-len 16",
+    "generate": "--max-tokens 4",
+    "bench": "--runs 1",
+    "bench step": "--batch 1 --seq-len 16",
+}
+_PATIENCE_SECONDS = 300
+
+
+def shrink(words, **places):
+    flags = " ".join(flags for start, flags in _SIZE_FLAGS.items() if " ".join(words).startswith(start))
+    return [_STAND_INS[word].format(**places) if word in _STAND_INS else word for word in words] + flags.split()
+
+
+def check_result(args, out, err):
+    """Looks at what a command that succeeded has printed and written."""
+    figures = json.loads(out) if getattr(args, "json", False) else None
+    match args.command:
+        case "train":
+            folder = Path(re.search(r"^Saved in (.*)", out, re.MULTILINE)[1])
+            records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+            assert [record["step"] for record in records] == list(range(1, args.steps + 1))
+            last = records[-1]
+            assert math.isfinite(last["loss"]) and not last["fallbacks"] and "\nSample:\n" in out
+            assert args.plain or last["dispatches"]
+            assert ("weights from the checkpoint" in err) == args.resume
+            models.load(folder)
+        case "dashboard":
+            last = json.loads((args.folder / "metrics.jsonl").read_text().splitlines()[-1])
+            assert f"{last['loss']:.4f}" in out
+        case "eval":
+            loss = figures["loss"] if figures else float(re.match(r"Loss (\S+),", out)[1])
+            assert loss == pytest.approx(math.log(256), rel=0.1)  # The models here have hardly been trained.
+        case "tokenize":
+            assert bytes(np.fromfile(args.out, "<u2").tolist()) == Path(args.data).read_bytes()
+        case "generate":
+            assert out.startswith(args.prompt) and len(out) > len(args.prompt) + 1
+        case "export":
+            jax.tree.map(np.testing.assert_array_equal, models.load(args.out)[1], models.load(args.model)[1])
+        case "bench":
+            assert figures["update_ms"] > 0 if figures else re.search(r"Update +[\d,.]+ ms|TFLOPS", out)
+            assert not getattr(args, "trace", None) or json.loads(args.trace.read_text())["traceEvents"]
+        case "doctor":
+            assert "attention" in out
+
+
+@pytest.fixture(scope="module")
+def earlier(tmp_path_factory):
+    """A folder with a run and its export. They are of the tiny preset, so that all lines share what is compiled."""
+    folder = tmp_path_factory.mktemp("earlier")
+    assert cli.main(shrink(["train", "--out", f"{folder}/run"])) == 0
+    assert cli.main(["export", "--model", f"{folder}/run", "--out", f"{folder}/model"]) == 0
+    return folder
+
+
+@pytest.mark.parametrize("page", [page for page in manual.PAGES if manual.commands(page)], ids=lambda page: page.name)
+def test_command_lines_run(page, book, earlier, program, control_codes, capfd, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm-256color")
+    text = book.read_bytes()
+    Path("book.txt").write_bytes(text)
+    Path("sequel.txt").write_text("Once upon a time there was a sequel. " * 9)
+    np.frombuffer(text, np.uint8).astype("<u2").tofile("tokens.bin")
+    if not any(words[0] == "train" for words in manual.commands(page)):
+        shutil.copytree(earlier / "run", "runs/book")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+
+    def finish(args, status, out, err):
+        assert status == 0, err
+        assert not control_codes.search(out + err)
+        if not getattr(args, "process_id", 0):  # Only the first process of a run reports.
+            check_result(args, out, err)
+
+    with contextlib.ExitStack() as stack:
+        started = []
+        for line in manual.commands(page):
+            words = shrink(line, model=earlier / "model", port=port)
+            args = cli._parser().parse_args(words)
+            if address := getattr(args, "coordinator", None):
+                assert address == f"127.0.0.1:{port}", "The address needs an entry in _STAND_INS."
+                pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+                process = stack.enter_context(subprocess.Popen([*program, *words], **pipes))
+                stack.callback(process.kill)
+                started.append((args, process))
+            else:
+                capfd.readouterr()
+                finish(args, cli.main(words), *capfd.readouterr())
+        for args, process in started:
+            output = process.communicate(timeout=_PATIENCE_SECONDS)
+            finish(args, process.returncode, *output)
