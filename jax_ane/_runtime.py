@@ -1,4 +1,7 @@
-"""Connects the native runtime to XLA and to the environment, and reports on it."""
+"""Connects the native runtime to XLA and to the environment, and reports on it.
+
+cc/bridge/environment.cc reads the same variables for a process without Python.
+"""
 
 import atexit
 import contextlib
@@ -103,14 +106,15 @@ def _setting(variable: str, choices: Sequence[str], default: str) -> str:
     return value
 
 
-def _system_root() -> str:
+def system_root() -> str:
+    """The prefix of Apple's libraries, which is empty on a Mac."""
     root = os.environ.get("JAX_ANE_SYSTEM_ROOT", "")
     if root and not os.path.isdir(root):
         raise ValueError(f"JAX_ANE_SYSTEM_ROOT must be a directory, or unset; got {root!r}.")
     return root and os.path.abspath(root)
 
 
-def _openblas_path() -> str:
+def openblas_path() -> str:
     """Finds OpenBLAS without importing its package, which would load it and start its threads."""
     if sys.platform == "darwin":
         return ""
@@ -128,7 +132,8 @@ def _cache_dir() -> str:
     return os.path.abspath(os.path.join(os.path.expanduser(usual), "jax_ane"))
 
 
-def _backoff_seconds() -> float:
+def backoff_seconds() -> float:
+    """The pause after a failed compile."""
     value = os.environ.get("JAX_ANE_BACKOFF_SECONDS") or "15"
     with contextlib.suppress(ValueError):
         if 0 <= float(value) <= _MAX_BACKOFF_SECONDS:
@@ -140,7 +145,7 @@ def _compile_helper() -> list[str]:
     if not sys.executable:  # An application that embeds Python may have no interpreter to start.
         return []
     script = str(Path(__file__).with_name("_compile_helper.py"))
-    return [sys.executable, "-I", "-S", script, _native.__file__, _system_root()]
+    return [sys.executable, "-I", "-S", script, _native.__file__, system_root()]
 
 
 def needs_restart(error: BaseException) -> bool:
@@ -158,10 +163,10 @@ def register() -> None:
         _native.configure(
             device=_native.DeviceChoice[_setting("JAX_ANE_DEVICE", list(_native.DeviceChoice.__members__), "auto")],
             chip=_setting("JAX_ANE_CHIP", _native.chip_names(), "portable"),
-            system_root=os.fsencode(_system_root()),
-            openblas_path=os.fsencode(_openblas_path()),
+            system_root=os.fsencode(system_root()),
+            openblas_path=os.fsencode(openblas_path()),
             cache_dir=os.fsencode(_cache_dir()),
-            backoff_seconds=_backoff_seconds(),
+            backoff_seconds=backoff_seconds(),
             compile_helper=[os.fsencode(word) for word in _compile_helper()],
         )
         for name, handler in _native.handlers().items():

@@ -67,7 +67,7 @@ def test_a_cache_that_cannot_be_written_costs_one_notice(mac):
 def test_a_bad_back_off_is_named(value, monkeypatch):
     monkeypatch.setenv("JAX_ANE_BACKOFF_SECONDS", value)
     with pytest.raises(ValueError, match="JAX_ANE_BACKOFF_SECONDS"):
-        _runtime._backoff_seconds()
+        _runtime.backoff_seconds()
 
 
 @pytest.mark.slow

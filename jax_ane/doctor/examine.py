@@ -34,7 +34,7 @@ def examine(config: models.Config, notice: Notice) -> Report:
     system = f"{platform.system()} {platform.release()}"
     report = Report(platform.machine(), system, {**versions, "python": platform.python_version()})
     try:
-        root = os.fsencode(_runtime._system_root())
+        root = os.fsencode(_runtime.system_root())
         is_mac = sys.platform == "darwin" or bool(root)
         if is_mac:
             report.processor, report.os = hardware.identify(root)
@@ -46,7 +46,7 @@ def examine(config: models.Config, notice: Notice) -> Report:
             raw = hardware.open_engine(root)
             report.route = raw.routes[0]
         else:
-            raw = hardware.open_emulator(device.chip, os.fsencode(_runtime._openblas_path()))
+            raw = hardware.open_emulator(device.chip, os.fsencode(_runtime.openblas_path()))
     except _OPENING_ERRORS as error:
         report.problems.append(f"No device opens: {error}")
         return report
@@ -60,7 +60,7 @@ def examine(config: models.Config, notice: Notice) -> Report:
             report.problems.append(f"The {name} kernel does not work on this device.")
 
     notice("Probing the disputed constraints.")
-    prober = _Prober(raw, _runtime._backoff_seconds() if device.name == "ane" else 0, notice)
+    prober = _Prober(raw, _runtime.backoff_seconds() if device.name == "ane" else 0, notice)
     simplest = [dataclasses.replace(prober.run(probes.simplest(), i), name=name) for i, name in enumerate(raw.routes)]
     if device.name == "ane":
         report.routes = simplest + report.routes
