@@ -5,7 +5,7 @@ the whole depth.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jax_ane.models import blocks
 from jax_ane.models.cache import Cache, PlainCache, Rows, SurfaceCache
 from jax_ane.models.config import Config
 from jax_ane.models.params import Params
+from jax_ane.models.transformer import head_params, placer
 
 CHUNK = 64  # Prompts are read this many tokens at a time. It divides every capacity.
 
@@ -42,7 +43,7 @@ def decode(config: Config, params: Params, token: int, cache: Cache) -> jax.Arra
     offload = isinstance(cache, SurfaceCache)
     cache.reserve(cache.length + 1)
     x, rows = _run_layers(config, offload, params, np.array([token]), cache)
-    logits = _logits(config, offload, params, x)
+    logits = _classify(config, offload, head_params(config, params), x)
     cache.append(rows, 1)
     return logits
 
@@ -67,7 +68,7 @@ def _read(config: Config, offload: bool, params: Params, tokens: Sequence[int], 
         # Repeating a real token keeps the padding's activations in the range of the others.
         x, rows = _run_layers(config, offload, params, np.pad(chunk, (0, CHUNK - len(chunk)), "edge"), cache)
         cache.append(rows, len(chunk))
-    return _logits(config, offload, params, x[:, len(chunk) - 1][:, None])
+    return _classify(config, offload, head_params(config, params), x[:, len(chunk) - 1][:, None])
 
 
 def _run_layers(
@@ -81,11 +82,6 @@ def _run_layers(
     return x, rows
 
 
-def _logits(config: Config, offload: bool, params: Params, x: jax.Array) -> jax.Array:
-    rows = params["embedding" if config.tied_classifier else "classifier"]
-    return _classify(config, offload, {"norm": params["final_norm"], "rows": rows}, x)
-
-
 @jax.jit
 def _embed(embedding: jax.Array, tokens: jax.Array) -> jax.Array:
     return embedding[tokens][None]
@@ -97,18 +93,13 @@ def _layer(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     tables = blocks.rope_tables(config, past.bias.size)
     rope = [jax.lax.dynamic_slice_in_dim(table, start, x.shape[1]) for table in tables]
-    attend = _place(blocks.attention_after, config, offload)
+    attend, feed_forward = map(placer(config, offload), (blocks.attention_after, blocks.feed_forward))
     branch, keys, values = attend((weights["attention"], turn, past), x, rope, np.tri(x.shape[1], dtype=bool))
     x = x + config.residual_scale * branch
-    x = x + config.residual_scale * _place(blocks.feed_forward, config, offload)(weights["feed_forward"], x)
+    x = x + config.residual_scale * feed_forward(weights["feed_forward"], x)
     return x, keys, values
 
 
 @functools.partial(jax.jit, static_argnames=("config", "offload"))
 def _classify(config: Config, offload: bool, weights: Params, x: jax.Array) -> jax.Array:
-    return _place(blocks.classifier, config, offload)(weights, x)[0, 0]
-
-
-def _place(block: Callable[..., Any], config: Config, offload: bool) -> Callable[..., Any]:
-    bound = functools.partial(block, config)
-    return ane.kernel(bound) if offload else bound
+    return placer(config, offload)(blocks.classifier)(weights, x)[0, 0]

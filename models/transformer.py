@@ -19,6 +19,7 @@ from jax_ane.models.config import Config
 from jax_ane.models.params import Params, check_params
 
 WeightGrads = Literal["cpu", "ane"]
+Block = Callable[..., Any]
 
 
 def forward(
@@ -39,10 +40,10 @@ def forward(
     """
     ids = _token_ids(config, tokens, min_length=1)
     check_params(config, params)
-    place = _placer(offload, weight_grads)
+    place = placer(config, offload, weight_grads)
 
     def logits(params: Params, ids: jax.Array) -> jax.Array:
-        return place(blocks.classifier, config)(head_params(config, params), _hidden(config, params, ids, place))
+        return place(blocks.classifier)(head_params(config, params), _hidden(config, params, ids, place))
 
     return (ane.schedule(logits) if offload else logits)(params, ids)
 
@@ -83,20 +84,18 @@ def loss_sum(
         raise ValueError(f"token_weights must have one weight per target, {targets.shape}; got {weights.shape}.")
 
     check_params(config, params)
-    place = _placer(offload, weight_grads)
+    place = placer(config, offload, weight_grads)
 
     def cross_entropies(params: Params, inputs: jax.Array, targets: jax.Array) -> jax.Array:
         head, x = head_params(config, params), _hidden(config, params, inputs, place)
         if offload:
             # The logits stay on the device, in float16 tiles of the vocabulary.
-            total, picked = place(blocks.softmax_terms, config)(head, x, *blocks.exact_in_half(targets))
+            total, picked = place(blocks.softmax_terms)(head, x, *blocks.exact_in_half(targets))
             log_total = jnp.log(total)
         else:
             logits = blocks.classifier(config, head, x)
-            log_total, picked = (
-                jax.nn.logsumexp(logits, -1),
-                jnp.take_along_axis(logits, targets[..., None], -1)[..., 0],
-            )
+            log_total = jax.nn.logsumexp(logits, -1)
+            picked = jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
         return (log_total - picked) * jnp.where((targets >= 0) & (targets < config.vocab_size), 1, np.nan)
 
     losses = (ane.schedule(cross_entropies) if offload else cross_entropies)(params, inputs, targets)
@@ -108,16 +107,19 @@ def head_params(config: Config, params: Params) -> Params:
     return {"norm": params["final_norm"], "rows": params["embedding" if config.tied_classifier else "classifier"]}
 
 
-def _placer(offload: bool, weight_grads: WeightGrads) -> Callable[..., Callable[..., Any]]:
+def placer(config: Config, offload: bool, weight_grads: WeightGrads = "cpu") -> Callable[[Block], Block]:
     """Returns a function that binds a block to its configuration, as a kernel or in plain JAX."""
-    if not offload:
-        return functools.partial
-    return lambda block, config: ane.kernel(functools.partial(block, config), weight_grads=weight_grads)
+
+    def place(block: Block) -> Block:
+        bound = functools.partial(block, config)
+        return ane.kernel(bound, weight_grads=weight_grads) if offload else bound
+
+    return place
 
 
-def _hidden(config: Config, params: Params, ids: jax.Array, place: Callable[..., Callable[..., Any]]) -> jax.Array:
+def _hidden(config: Config, params: Params, ids: jax.Array, place: Callable[[Block], Block]) -> jax.Array:
     """The residual stream after the last layer: [B, T] -> [B, T, D]."""
-    attention, feed_forward = place(blocks.attention, config), place(blocks.feed_forward, config)
+    attention, feed_forward = place(blocks.attention), place(blocks.feed_forward)
     x = jnp.asarray(params["embedding"]).at[ids].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
     for layer in params["layers"]:
         x = x + config.residual_scale * attention(layer["attention"], x)
