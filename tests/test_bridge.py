@@ -259,6 +259,14 @@ def test_c_programs_on_the_stand_in(c_programs, tmp_path, route):
     assert not list(mac.temporary.iterdir())
 
 
+def test_c_expands_a_tilde_in_the_cache_folder_as_python_does(c_programs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    env = standin.Mac(tmp_path).environment() | {"HOME": str(tmp_path / "home"), "JAX_ANE_CACHE_DIR": "~/cache"}
+    result = run(c_programs[0], env)
+    assert result.returncode == 0, result.stderr
+    assert list(tmp_path.glob("home/cache/verdicts/*")) and not (tmp_path / "~").exists()
+
+
 @pytest.mark.parametrize("name", ["JAX_ANE_DEVICE", "JAX_ANE_CHIP", "JAX_ANE_SYSTEM_ROOT", "JAX_ANE_BACKOFF_SECONDS"])
 def test_c_names_a_bad_setting(c_programs, name):
     result = run(c_programs[0], {name: "nonsense"})

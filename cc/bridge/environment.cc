@@ -53,7 +53,9 @@ std::string CacheDir() {
 #else
   const std::string usual = Variable("XDG_CACHE_HOME", home.empty() ? "" : home + "/.cache");
 #endif
-  const std::string folder = Variable("JAX_ANE_CACHE_DIR", usual.empty() ? "" : usual + "/jax_ane");
+  std::string folder = Variable("JAX_ANE_CACHE_DIR", usual.empty() ? "" : usual + "/jax_ane");
+  // Only a shell expands the tilde, and Python must find the same folder.
+  if (!home.empty() && (folder == "~" || folder.starts_with("~/"))) folder = home + folder.substr(1);
   return folder.empty() ? "" : fs::absolute(folder).string();
 }
 
