@@ -47,13 +47,23 @@ def pytest_runtest_makereport():
 
 
 @pytest.fixture(scope="session")
-def smollm2():
+def from_hub():
+    """Returns a function that calls `load(name, ...)` for a model on the hub, or skips the test."""
+
+    def fetch(load, name, *args):
+        try:
+            return load(name, *args)
+        except FileNotFoundError as error:
+            pytest.skip(f"the model hub cannot be reached: {error}")
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def smollm2(from_hub):
     """Returns the hub id of SmolLM2-135M once it is downloaded, or skips the test."""
-    import huggingface_hub
+    from jax_ane.models import hub  # JAX must not be imported before the variables above are set.
 
     name = "HuggingFaceTB/SmolLM2-135M"
-    try:
-        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
-    except OSError as error:
-        pytest.skip(f"the model hub cannot be reached: {error}")
+    from_hub(hub.locate, name, ["*.json", "*.safetensors"])
     return name

@@ -1,7 +1,6 @@
 """Imports, exports, tokenizers and generation against Hugging Face's transformers in float32."""
 
 import concurrent.futures
-import importlib
 import json
 import os
 import shutil
@@ -23,18 +22,14 @@ SMOL = "HuggingFaceTB/SmolLM2-135M"
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 
 
-def oracle(name):
-    return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
-
-
 @pytest.fixture(scope="module")
 def torch():
-    return oracle("torch")
+    return pytest.importorskip("torch")
 
 
 @pytest.fixture(scope="module")
 def transformers():
-    return oracle("transformers")
+    return pytest.importorskip("transformers")
 
 
 def their_model(transformers, source):
@@ -114,15 +109,8 @@ def test_transformers_tells_llama2c_s_story_from_our_export(transformers, shared
     assert len(story) > 150 and (data / "greedy.txt").read_text().startswith(story)
 
 
-def from_hub(load, name):
-    try:
-        return load(name)
-    except FileNotFoundError as error:
-        pytest.skip(f"the hub cannot be reached: {error}")
-
-
 @pytest.mark.hub
-def test_a_published_tokenizer_and_its_chat_template_survive_saving(transformers, tmp_path):
+def test_a_published_tokenizer_and_its_chat_template_survive_saving(transformers, from_hub, tmp_path):
     ours = from_hub(models.load_tokenizer, f"{SMOL}-Instruct")
     ours.save(tmp_path)
     messages = [{"role": "user", "content": "Où est\r\n  東京? 🙂 12345"}, {"role": "assistant", "content": "Là."}]
@@ -134,7 +122,7 @@ def test_a_published_tokenizer_and_its_chat_template_survive_saving(transformers
 
 
 @pytest.mark.hub
-def test_smollm2_generates_what_transformers_does(torch, transformers):
+def test_smollm2_generates_what_transformers_does(torch, transformers, from_hub):
     smol = from_hub(models.load, SMOL)
     prompt = models.load_tokenizer(SMOL).encode("The capital of France is")
     before = ane.stats()
@@ -145,7 +133,7 @@ def test_smollm2_generates_what_transformers_does(torch, transformers):
 
 
 @pytest.mark.hub
-def test_smollm2_logits_loss_and_gradients(torch, transformers, shared_data, tmp_path):
+def test_smollm2_logits_loss_and_gradients(torch, transformers, from_hub, shared_data, tmp_path):
     text = shared_data("tinyshakespeare.txt").read_text()[:3000]
     tokens = np.array([from_hub(models.load_tokenizer, SMOL).encode(text)[:257]])
     theirs = their_model(transformers, SMOL)

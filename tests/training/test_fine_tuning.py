@@ -15,15 +15,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.hub]
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def from_hub(load, name):
-    try:
-        return load(name)
-    except FileNotFoundError as error:
-        pytest.skip(str(error))
-
-
 @pytest.fixture(scope="module")
-def shallow_model(tmp_path_factory):
+def shallow_model(from_hub, tmp_path_factory):
     """SmolLM2's first and last layers. Compiling all thirty takes minutes."""
     config, params = from_hub(models.load, BASE)
     folder = tmp_path_factory.mktemp("shallow") / "model"
@@ -57,7 +50,7 @@ def test_fine_tuning_tracks_plain_jax_and_transformers_loads_the_export(shallow_
     assert np.linalg.norm(ours - theirs) < 1e-4 * np.linalg.norm(theirs)
 
 
-def test_a_conversation_has_the_tokens_that_transformers_gives_it():
+def test_a_conversation_has_the_tokens_that_transformers_gives_it(from_hub):
     tokenizer, transformers = from_hub(models.load_tokenizer, INSTRUCT), pytest.importorskip("transformers")
     contents = ["Un café ?", "Oui, voilà.", "Merci", "De rien !"]
     messages = [{"role": ("user", "assistant")[i % 2], "content": content} for i, content in enumerate(contents)]
