@@ -16,7 +16,7 @@ from jax_ane.compiler.graph import REDUCTIONS, Graph, Node, Shape, ancestors
 from jax_ane.compiler.kernel import Kernel
 from jax_ane.compiler.legalize import ROW_MULTIPLE, Legalizer, Window, round_up, slot_shape, window
 from jax_ane.compiler.lowering import lower
-from jax_ane.compiler.scaling import BACKWARD, FORWARD, Scalar, Scaled, Scaling, scale
+from jax_ane.compiler.scaling import BACKWARD, FORWARD, Exponent, Scalar, Scaled, Scaling, scale
 
 _EXPENSIVE = REDUCTIONS | {"matmul", "softmax"}
 _PER_PROGRAM = frozenset({"constant", "scalar", "zeros"})
@@ -82,8 +82,8 @@ def _tokens(item: Any) -> Iterator[str]:
     """Tuples are records and lists are vectors, but an exponent's terms are a tuple that stands for a vector."""
     if isinstance(item, list):
         yield str(len(item))
-    if isinstance(item, tuple) and hasattr(item, "terms"):
-        item = (item.constant, list(item.terms))  # type: ignore[attr-defined]
+    if isinstance(item, Exponent):
+        item = (item.constant, list(item.terms))
     if isinstance(item, list | tuple):
         for part in item:
             yield from _tokens(part)
