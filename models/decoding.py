@@ -93,7 +93,8 @@ def _layer(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     tables = blocks.rope_tables(config, past.bias.size)
     rope = [jax.lax.dynamic_slice_in_dim(table, start, x.shape[1]) for table in tables]
-    attend, feed_forward = map(placer(config, offload), (blocks.attention_after, blocks.feed_forward))
+    place = placer(config, offload)
+    attend, feed_forward = place(blocks.attention_after), place(blocks.feed_forward)
     branch, keys, values = attend((weights["attention"], turn, past), x, rope, np.tri(x.shape[1], dtype=bool))
     x = x + config.residual_scale * branch
     x = x + config.residual_scale * feed_forward(weights["feed_forward"], x)
