@@ -17,6 +17,15 @@ target_include_directories(jax_ane_core PUBLIC cc)
 target_compile_options(jax_ane_core PRIVATE -Wall -Wextra $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 target_link_libraries(jax_ane_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
+# Each folder compiles as one unit, since most of a file's time goes into the standard headers. So the files of a folder
+# cannot reuse a private name. Those of cc/base each hold their own copy of the vector types, and stay apart.
+set_target_properties(jax_ane_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(SOURCE IN LISTS CORE_SOURCES)
+  if(NOT SOURCE MATCHES "/cc/base/[^/]*$" AND SOURCE MATCHES "/([^/]*)/[^/]*$")
+    set_source_files_properties(${SOURCE} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
+  endif()
+endforeach()
+
 option(JAX_ANE_NATIVE_TESTS "Build the tests of the C++ core in place of the extension" OFF)
 if(JAX_ANE_NATIVE_TESTS)
   add_subdirectory(tests/native)

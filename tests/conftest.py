@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import signal
 import tempfile
@@ -17,6 +18,12 @@ os.environ["JAX_ANE_CACHE_DIR"] = _CACHE.name
 # Workers and subprocesses inherit one cache of XLA's executables, which halves the cost of a short `jax-ane train`.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(_CACHE.name, "xla"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+
+# The tests' time goes into compiling small XLA programs, not into running them. Without optimization that takes a third
+# as long. Later versions of XLA abort on the second flag.
+_QUICK_COMPILES = ["--xla_backend_optimization_level=0"]
+_QUICK_COMPILES += ["--xla_cpu_use_fusion_emitters=false"] * (importlib.metadata.version("jaxlib") == "0.10.2")
+os.environ.setdefault("XLA_FLAGS", " ".join(_QUICK_COMPILES))
 
 # A shell's background jobs ignore Ctrl-C, and would pass that on to the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

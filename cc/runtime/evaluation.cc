@@ -19,7 +19,7 @@ using Access = Surface::Access;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kHalfOverflow = 65520;  // The least that rounds to infinity.
-constexpr int kTopBinade = 14;           // The highest from which nothing does.
+constexpr int kSafeBinade = 14;          // The highest from which nothing does.
 
 // A wide slot. These are rare, so they are not pooled.
 class HostSurface : public Surface {
@@ -286,7 +286,7 @@ void Evaluation::DrainResults(const PhaseCall& call, Peaks& peaks) {
       // The result keeps the exponent at which it is stored, or from float32 gets one that suits it.
       int kept = exponent;
       if (const double peak = format_ == Format::kWide ? Drain(storage, layout, 0, nullptr) : 0; peak > 0) {
-        kept = std::max(exponent + std::ilogb(peak) - kTopBinade, std::numeric_limits<float>::min_exponent);
+        kept = std::max(exponent + std::ilogb(peak) - kSafeBinade, std::numeric_limits<float>::min_exponent);
       }
       factors_[transfer.buffer] = std::ldexp(1.0f, kept);
       exponent -= kept;

@@ -13,7 +13,7 @@ namespace ane {
 namespace {
 
 // Far beyond float64's binades, and small enough that sums of exponents cannot overflow.
-constexpr int kMaxExponent = 1 << 12;
+constexpr int kModestExponent = 1 << 12;
 
 void Require(bool holds, const char* otherwise) {
   if (!holds) throw std::invalid_argument(std::string("malformed plan: ") + otherwise);
@@ -67,7 +67,7 @@ class Reader {
 bool Within(int index, size_t size) { return index >= 0 && static_cast<size_t>(index) < size; }
 
 void CheckExponent(const Plan& plan, const Exponent& exponent) {
-  const auto modest = [](int number) { return number >= -kMaxExponent && number <= kMaxExponent; };
+  const auto modest = [](int number) { return number >= -kModestExponent && number <= kModestExponent; };
   Require(modest(exponent.constant), "an exponent is too large");
   for (const auto& term : exponent.terms) {
     Require(Within(term.variable, plan.variables.size()), "an exponent names no variable");

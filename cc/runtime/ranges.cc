@@ -5,6 +5,8 @@
 #include <limits>
 #include <map>
 
+#include "base/half.h"
+
 namespace ane {
 namespace {
 
@@ -28,7 +30,6 @@ constexpr int kMaxAttempts = 12;
 constexpr int kMaxRefinements = 3;  // Attempts after which an underflow is no reason to try again.
 constexpr int kOverflowGuess =
     1 << 17;  // The supposed stored peak after a first overflow. It doubles each time.
-constexpr double kHalfMax = 65504;
 constexpr int64_t kMaxExponent = 1 << 16;  // Beyond any magnitude, and safe to compute with in an int.
 constexpr int kTopBinade = 15;
 constexpr int kLeastUsefulBinade = -15;  // A peak here still has nine bits.

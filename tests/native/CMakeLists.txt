@@ -1,7 +1,7 @@
 # Configure the repository's root with -DJAX_ANE_NATIVE_TESTS=ON. `.ci/run address thread arm` builds and runs these.
 file(GLOB TEST_SOURCES CONFIGURE_DEPENDS *_test.cc)
 add_executable(native_tests main.cc recording.cc ${TEST_SOURCES})
-set_target_properties(native_tests PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+set_target_properties(native_tests PROPERTIES POSITION_INDEPENDENT_CODE OFF UNITY_BUILD ON)
 target_compile_options(native_tests PRIVATE -fPIC)  # As the core, whose precompiled headers it shares.
 target_link_libraries(native_tests PRIVATE jax_ane_core)
 
