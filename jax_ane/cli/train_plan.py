@@ -47,7 +47,10 @@ def new(args: argparse.Namespace) -> Plan:
     eval_source = None if args.eval_data is None else data_files.locate(args.eval_data)
     is_preset = model in models.PRESETS
     is_random = is_preset or args.scratch
-    config = models.preset(model) if is_preset else models.load_config(model)
+    try:
+        config = models.preset(model) if is_preset else models.load_config(model)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{error} The presets are {', '.join(models.PRESETS)}.") from error
     settings = Settings.for_model(config, is_trained=not is_random, **_chosen(args))
     if not settings.compact_vocab:  # Otherwise the size depends on the data.
         _check_memory(config, settings)

@@ -83,7 +83,7 @@ def test_a_compact_run_trains_the_rows_that_occur_and_keeps_the_others(train, sm
         ("--data wide.bin", "token 256 at position 100, outside the model's vocabulary of 256"),
         ("--data tinystories", "Llama 2's 32,000 tokens"),
         ("--eval-data wide.bin", "outside the model's vocabulary"),
-        ("--model tinny", "no file or folder 'tinny'"),
+        ("--model tinny", "no file or folder 'tinny'. The presets are tiny, "),
         ("--model .", "holds no model"),
         ("--model bare", "bare has no tokenizer"),
         ("--model bare --tokenizer few.json", "do not belong together"),
