@@ -35,7 +35,6 @@ void Dispatcher::Drain() {
   if (IsForked()) return;
   kernel_lane.Stop();
   host_lane.Stop();
-  resume_lane.Stop();
 }
 
 void Dispatcher::Close() {

@@ -29,9 +29,6 @@ class Dispatcher {
 
   Lane kernel_lane;
   Lane host_lane;  // Staging weights and dW, which overlap the device's work.
-  // XLA continues its program on whichever thread completes a future. That may take long, or wait in a
-  // collective for another call of ours, so it must not happen on the two lanes above.
-  Lane resume_lane{1024};
   Stats stats;
 
  private:

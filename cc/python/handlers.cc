@@ -60,7 +60,7 @@ ffi::Error Guarded(Subject subject, Body body) noexcept {
 }
 
 // Queues the call that `make` returns. XLA's call frame dies with the handler, so the call owns copies of its
-// attributes; the buffers' memory lasts until the promise is kept, which is the job's last act.
+// attributes; the buffers' memory lasts until the promise is kept, which is the last act.
 template <class Make>
 ffi::Future Enqueue(Lane& lane, const char* what, std::string_view name, ffi::RemainingArgs args,
                     ffi::RemainingRets rets, Make make) noexcept {
@@ -86,9 +86,11 @@ ffi::Future Enqueue(Lane& lane, const char* what, std::string_view name, ffi::Re
       Trace& trace = Dispatcher::Get().stats.trace;
       trace.Add("queued", subject, queued, started);
       trace.Add("call", subject, started, Clock::now());
-      Dispatcher::Get().resume_lane.Submit([promise, failure]() mutable {
+      // XLA continues its program on whichever thread completes a future. That may take long, or wait in a
+      // collective for another call of ours, so it belongs in the sequel.
+      return [promise, failure]() mutable {
         failure.success() ? promise.SetAvailable() : promise.SetError(failure);
-      });
+      };
     });
   });
   if (error.failure()) promise.SetError(error);

@@ -1,40 +1,59 @@
 #include "runtime/lane.h"
 
+#include <system_error>
 #include <utility>
 
 namespace ane {
 
-void Lane::Submit(std::function<void()> job) {
+void Lane::Submit(Job job) {
   std::unique_lock lock(mutex_);
   if (stopped_) {
     lock.unlock();
-    return job();
+    return job()();
   }
-  if (idle_ <= jobs_.size() && threads_.size() < max_threads_) threads_.emplace_back(&Lane::Work, this);
+  if (!busy_) Wake();  // First, so that a job for which no thread can start is not left in the queue.
   jobs_.push_back(std::move(job));
-  wake_.notify_one();
 }
 
 void Lane::Stop() {
   std::unique_lock lock(mutex_);
   stopped_ = true;
-  std::vector<std::thread> threads = std::exchange(threads_, {});
   wake_.notify_all();
-  lock.unlock();
-  for (std::thread& thread : threads) thread.join();
+  while (!threads_.empty()) {  // The last jobs may start more.
+    std::vector<std::thread> threads = std::exchange(threads_, {});
+    lock.unlock();
+    for (std::thread& thread : threads) thread.join();
+    lock.lock();
+  }
+}
+
+void Lane::Wake() {
+  if (idle_ > 0) return wake_.notify_one();
+  threads_.emplace_back(&Lane::Work, this);
+  ++idle_;
 }
 
 void Lane::Work() {
-  for (;;) {
-    std::unique_lock lock(mutex_);
-    ++idle_;
-    wake_.wait(lock, [&] { return stopped_ || !jobs_.empty(); });
+  std::unique_lock lock(mutex_);
+  for (;; ++idle_) {
+    wake_.wait(lock, [&] { return stopped_ || CanStart(); });
     --idle_;
-    if (jobs_.empty()) return;
-    const std::function<void()> job = std::move(jobs_.front());
+    if (!CanStart()) return;
+    Job job = std::move(jobs_.front());
     jobs_.pop_front();
+    busy_ = true;
     lock.unlock();
-    job();
+    Sequel sequel = std::exchange(job, nullptr)();
+    lock.lock();
+    busy_ = false;
+    try {
+      if (CanStart()) Wake();
+    } catch (const std::system_error&) {
+      // The process may start no more threads, so the next job waits for this one.
+    }
+    lock.unlock();
+    std::exchange(sequel, nullptr)();
+    lock.lock();
   }
 }
 

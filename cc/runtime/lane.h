@@ -9,26 +9,31 @@
 
 namespace ane {
 
-// Runs jobs in order on threads that start when they are first needed. Jobs must not throw.
+// Runs jobs one at a time and in order, on threads that start when they are first needed.
 class Lane {
  public:
-  explicit Lane(size_t max_threads = 1) : max_threads_(max_threads) {}
+  // A job returns its sequel, which its thread runs at once. A sequel may block: the next job does not wait
+  // for it, but takes another thread. Neither may throw.
+  using Sequel = std::function<void()>;
+  using Job = std::function<Sequel()>;
+
   ~Lane() { Stop(); }
 
-  void Submit(std::function<void()> job);
+  void Submit(Job job);
   // Finishes the queued jobs and ends the threads. Later jobs run inside Submit.
   void Stop();
 
  private:
+  bool CanStart() const { return !busy_ && !jobs_.empty(); }
+  void Wake();
   void Work();
 
   std::mutex mutex_;
   std::condition_variable wake_;
-  std::deque<std::function<void()>> jobs_;
+  std::deque<Job> jobs_;
   std::vector<std::thread> threads_;
-  const size_t max_threads_;
-  size_t idle_ = 0;
-  bool stopped_ = false;
+  size_t idle_ = 0;  // Threads that are waiting, or starting.
+  bool busy_ = false, stopped_ = false;
 };
 
 }  // namespace ane

@@ -46,13 +46,15 @@ class _Trainer:
         if not all(math.isfinite(metrics[name]) for name in ("loss", "grad_norm")):
             raise FloatingPointError("An update was not finite, so its time would mean nothing.")
 
-    def time(self, update: Update, warm_up: bool = True) -> tuple[Timeline, Stats]:
-        """Returns the median run, and the counts of all the timed runs together."""
-        if warm_up:
-            self.step(update)
+    def time(self, update: Update) -> tuple[Timeline, Stats]:
+        """Returns the median run after one to warm up, and the counts of all the timed runs together."""
+        self.step(update)
         before = ane.stats()
-        timelines = sorted((record(lambda: self.step(update)) for _ in range(self.runs)), key=lambda t: t.seconds)
-        return timelines[len(timelines) // 2], ane.stats() - before
+        return _median([record(lambda: self.step(update)) for _ in range(self.runs)]), ane.stats() - before
+
+
+def _median(timelines: list[Timeline], key: Callable[[Timeline], float] = lambda t: t.seconds) -> Timeline:
+    return sorted(timelines, key=key)[len(timelines) // 2]
 
 
 @contextlib.contextmanager
@@ -63,6 +65,29 @@ def _null_device(backward_seconds: float = 0) -> Iterator[None]:
         yield
     finally:
         _native.enable_null_device(False)
+
+
+def _time_host(trainer: _Trainer, update: Update) -> tuple[list[Timeline], list[Timeline]]:
+    """Returns the runs on a null device, and on one that sleeps for as long as dW took in the run just before.
+
+    They alternate, since a machine's speed drifts. Without dW on the CPU there are none of the second kind.
+    """
+
+    def run(backward_seconds: float = 0) -> Timeline:
+        with _null_device(backward_seconds):
+            return record(lambda: trainer.step(update))
+
+    before, hosts, sleepers = ane.stats(), [], []
+    run()
+    for _ in range(trainer.runs):
+        hosts.append(host := run())
+        if dw_seconds := host.busy_seconds("dW"):
+            backward_calls = sum(span.kind == "call" and span.name.startswith("backward") for span in host.spans)
+            sleepers.append(run(dw_seconds / backward_calls))
+    counts = ane.stats() - before
+    if counts.fallbacks or counts.nonfinite_calls:
+        raise RuntimeError("Some kernels ran on the CPU, so the host's share cannot be timed apart from theirs.")
+    return hosts, sleepers
 
 
 def measure(
@@ -109,25 +134,16 @@ def measure(
             1e3 * trainer.time(make_update(functools.partial(objective, offload=False), settings))[0].seconds
         )
 
-    announce("Timing the host alone, with a null device")
-    with _null_device():
-        host, counts = trainer.time(update)
-    if counts.fallbacks or counts.nonfinite_calls:
-        raise RuntimeError("Some kernels ran on the CPU, so the host's share cannot be timed apart from theirs.")
-    timelines["host_ms: null device"] = host
-    dw_seconds = host.busy_seconds("dW")
+    announce("Timing the host alone with a null device, and dW behind one that sleeps")
+    hosts, sleepers = _time_host(trainer, update)
+    host = timelines["host_ms: null device"] = _median(hosts)
     figures |= {
         "host_ms": 1e3 * host.seconds,
         "host_cpu_ms": 1e3 * host.cpu_seconds,
         "host_split_ms": host.split_ms(),
-        "dw_ms": 1e3 * dw_seconds,
+        "dw_ms": 1e3 * host.busy_seconds("dW"),
     }
-
-    if dw_seconds:
-        announce("Timing dW behind a device that sleeps")
-        backward_calls = sum(span.kind == "call" and span.name.startswith("backward") for span in host.spans)
-        with _null_device(dw_seconds / backward_calls):
-            slept = timelines["dw_hidden_share: sleeping device"] = trainer.time(update, warm_up=False)[0]
-        figures["dw_hidden_share"] = slept.hidden_share("dW")
-        figures["sleeping_ms"] = 1e3 * slept.seconds
+    if sleepers:
+        slept = timelines["dw_hidden_share: sleeping device"] = _median(sleepers, lambda t: t.hidden_share("dW"))
+        figures |= {"dw_hidden_share": slept.hidden_share("dW"), "sleeping_ms": 1e3 * slept.seconds}
     return Report(figures, timelines)

@@ -138,13 +138,29 @@ TEST(ThreadsLoseNoJobOfAStoppingLane) {
   Lane lane;
   std::atomic<int> done = 0;
   const auto submit = [&] {
-    for (int i = 0; i < 500; ++i) lane.Submit([&] { ++done; });
+    for (int i = 0; i < 500; ++i) lane.Submit([&] { return [&] { ++done; }; });
   };
   auto first = std::async(std::launch::async, submit), second = std::async(std::launch::async, submit);
   first.get();
   lane.Stop();
   second.get();
   CHECK(done == 1000, std::to_string(done));
+}
+
+TEST(ThreadsRunALanesJobsInOrderWhileASequelWaitsForThem) {
+  std::vector<int> order;
+  std::promise<void> last;
+  const std::shared_future<void> finished = last.get_future();
+  Lane lane;
+  for (int i = 0; i < 100; ++i) {
+    lane.Submit([&, i] {
+      order.push_back(i);
+      if (i == 99) last.set_value();
+      return [=] { i % 10 ? void() : finished.wait(); };
+    });
+  }
+  lane.Stop();
+  CHECK(order.size() == 100 && std::ranges::is_sorted(order), std::to_string(order.size()));
 }
 
 }  // namespace
