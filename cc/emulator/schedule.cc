@@ -70,6 +70,33 @@ std::vector<size_t> MoveToEnd(size_t rank, const std::vector<size_t>& last) {
   return order;
 }
 
+// The live operations, in the program's order but for one kind: an elementwise result that is later
+// broadcast, such as a row's factor, comes as soon as its operands do. In its own place, its step would end
+// the fused run of the larger tensors around it, and send them through memory.
+std::vector<ValueId> LoweringOrder(const mil::Program& program) {
+  const std::vector<mil::Operation>& operations = program.operations;
+  const std::vector<bool> live = LiveValues(program);
+  const auto is_elementwise = [&](ValueId id) { return Find(kFunctions, operations[id].kind).has_value(); };
+  const auto count = [&](ValueId id) { return mil::NumElements(operations[id].type.shape); };
+  std::vector<bool> is_early(operations.size());
+  for (ValueId id = operations.size(); id-- > 0;) {
+    if (!live[id] || !is_elementwise(id)) continue;
+    for (const auto& [name, values] : operations[id].arguments) {
+      for (ValueId x : values) is_early[x] = is_early[x] || (is_elementwise(x) && count(x) < count(id));
+    }
+  }
+  std::vector<ValueId> order, place(operations.size());
+  for (ValueId id = 0; id < std::ssize(operations); ++id) {
+    if (live[id]) order.push_back(id);
+    place[id] = is_early[id] || operations[id].arguments.empty() ? 0 : id;
+    for (const auto& [name, values] : operations[id].arguments) {
+      for (ValueId x : values) place[id] = std::max(place[id], place[x]);
+    }
+  }
+  std::ranges::stable_sort(order, {}, [&](ValueId id) { return place[id]; });
+  return order;
+}
+
 // Walks the program once. An elementwise result lives in a node of a MapStep, and reaches memory only when
 // something outside that step asks for it.
 class Scheduler {
@@ -85,9 +112,7 @@ class Scheduler {
     for (size_t i = 0; i < signature.outputs.size(); ++i) {
       values_[signature.outputs[i].value].output = PortView(Storage::Kind::kOutput, i, signature.outputs[i]);
     }
-    const std::vector<bool> live = LiveValues(program_);
-    for (ValueId id = 0; id < static_cast<ValueId>(live.size()); ++id) {
-      if (!live[id]) continue;
+    for (ValueId id : LoweringOrder(program_)) {
       try {
         Lower(id);
         if (values_[id].output && values_[id].output != values_[id].view) Write(id, *values_[id].output);
