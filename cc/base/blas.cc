@@ -25,6 +25,7 @@ constexpr size_t kPanelDepth = 256;      // How much of the contraction is widen
 constexpr size_t kFewRows = 4;           // Up to here, repacking `b` costs more than the arithmetic.
 constexpr double kWorkPerThread = 1e6;   // Multiply-adds that repay waking a thread.
 constexpr size_t kWidenGrain = 1 << 16;  // Elements, likewise.
+constexpr size_t kRowsAhead = 4, kHalvesPerLine = 32;
 
 // The part of `matrix` from logical position (row, column) on.
 Matrix From(Matrix matrix, size_t row, size_t column) {
@@ -52,7 +53,12 @@ Matrix Widened(const Matrix& matrix, size_t rows, size_t columns, Buffer& scratc
   const size_t stride = RoundUp(columns, 16) | 16;
   float* const panel = scratch.Reserve<float>(rows * stride);
   ParallelFor(rows, threaded ? kWidenGrain / columns : rows, [&](size_t begin, size_t end) {
-    for (size_t row = begin; row < end; ++row) StoredRow(matrix, row, columns, panel + row * stride);
+    for (size_t row = begin; row < end; ++row) {
+      // The pieces of a panel are too short for the processor's own prefetching.
+      const Half* const ahead = matrix.halves + std::min(row + kRowsAhead, end - 1) * matrix.stride;
+      for (size_t i = 0; i < columns; i += kHalvesPerLine) __builtin_prefetch(ahead + i);
+      StoredRow(matrix, row, columns, panel + row * stride);
+    }
   });
   return {panel, stride, matrix.transposed};
 }

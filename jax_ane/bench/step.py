@@ -35,7 +35,7 @@ class _Trainer:
     """Random weights and tokens, and the state that every timed update advances."""
 
     def __init__(self, config: models.Config, settings: Settings, runs: int) -> None:
-        self.state = init_state(settings, models.init(config, jax.random.key(settings.seed)))
+        self.state = init_state(settings, models.init(config, jax.random.key(settings.seed))).keeping_grads()
         shape = (settings.accum, settings.batch, settings.seq_len + 1)
         rng = np.random.default_rng(settings.seed)
         self.draw = lambda: rng.integers(config.vocab_size, size=shape, dtype=np.int32)

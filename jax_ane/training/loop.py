@@ -73,7 +73,8 @@ def train(
     objective = functools.partial(_objective, run.layout.run_config, settings)
     update, judge = make_update(objective, settings, cluster.mesh), _Judge(run, jax.jit(objective))
     first_step, skipped, streak = int(start.state.step) + 1, int(start.state.skipped), 0
-    state, base, position = cluster.replicate(start.state), cluster.replicate(run.base), start.position
+    state = cluster.replicate(start.state if settings.recompiles else start.state.keeping_grads())
+    base, position = cluster.replicate(run.base), start.position
 
     with evaluate.resident(run.base, settings.plain), contextlib.ExitStack() as stack:
         # This also compiles the held-out loss's programs, so that nothing compiles after the first update.

@@ -130,7 +130,7 @@ class Writer:
 
     def save(self, checkpoint: Checkpoint) -> None:
         os.fsync(self._metrics.fileno())  # The metrics never fall behind the checkpoint.
-        arrays = checkpoint.state._asdict() | {"position": np.uint32(checkpoint.position)}
+        arrays = checkpoint.state._replace(grads=None)._asdict() | {"position": np.uint32(checkpoint.position)}
         storage.write_arrays(self.folder / storage.CHECKPOINT_FILE, arrays)
 
 

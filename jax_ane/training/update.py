@@ -22,12 +22,20 @@ _FINAL_LR_SHARE = 0.1
 
 
 class State(NamedTuple):
-    """Everything that an update changes. `step` counts the updates so far, of which `skipped` were not applied."""
+    """Everything that an update changes. `step` counts the updates so far, of which `skipped` were not applied.
+
+    `grads` is None, or the last update's summed gradients, which the next one overwrites unread. As XLA's temporaries
+    they would be mapped and zeroed afresh in every update.
+    """
 
     step: jax.Array
     skipped: jax.Array
     params: Params
     opt_state: optax.OptState
+    grads: Params | None = None
+
+    def keeping_grads(self) -> "State":
+        return self._replace(grads=jax.tree.map(jnp.zeros_like, self.params))
 
 
 def lr_schedule(settings: Settings) -> optax.Schedule:
@@ -102,7 +110,8 @@ def make_update(objective: Objective, settings: Settings, mesh: Mesh | None = No
 
         trained = jax.lax.cond(is_finite, apply, lambda *kept: kept, state.params, state.opt_state)
         metrics = {"loss": loss, "grad_norm": grad_norm, "lr": lr}
-        return State(state.step + 1, state.skipped + ~is_finite, *trained), metrics
+        kept_grads = None if state.grads is None else grads
+        return State(state.step + 1, state.skipped + ~is_finite, *trained, kept_grads), metrics
 
     if mesh is not None:
         # Unchecked, so that gradients stay local until the one sum that follows the last micro-batch.
@@ -111,4 +120,5 @@ def make_update(objective: Objective, settings: Settings, mesh: Mesh | None = No
     return jax.jit(
         lambda state, micro_batches, *frozen: update(state, micro_batches, frozen),
         donate_argnums=() if settings.recompiles else 0,
+        keep_unused=True,  # or `state.grads` would not be donated
     )

@@ -60,6 +60,18 @@ def test_updates_are_clipped_adamw_that_decays_only_matrices():
     np.testing.assert_allclose([state.params["matrix"][0, 0], state.params["gain"][0]], [matrix, gain], rtol=1e-5)
 
 
+def test_kept_gradients_lend_their_memory_and_are_never_read():
+    settings = settings_with()
+    step = update.make_update(lambda p, x: (jnp.sum(p["w"] ** 2 * x), jnp.ones(())), settings)
+    start = lambda: update.init_state(settings, {"w": jnp.ones((64, 64))})
+    stale = jnp.full((64, 64), jnp.nan)
+    address = stale.unsafe_buffer_pointer()
+    state, _ = step(start()._replace(grads={"w": stale}), np.float32([3]))
+    assert state.grads["w"].unsafe_buffer_pointer() == address
+    np.testing.assert_array_equal(state.grads["w"], 6)
+    jax.tree.map(np.testing.assert_array_equal, state._replace(grads=None), step(start(), np.float32([3]))[0])
+
+
 @pytest.mark.parametrize(
     ("steps", "warmup", "rates"),
     [(6, 3, [0.25, 0.5, 0.75, 1, 0.55, 0.1]), (3, 0, [1, 0.55, 0.1]), (1, 0, [1]), (2, 9, [0.1, 0.2])],
