@@ -91,6 +91,20 @@ def gated_recurrence(p, x, state):
     return {"state": (1 - update) * state + update * candidate, "openness": update.mean(0)}
 
 
+def cosine(w, x):
+    a, b = jnp.split(x @ w, 2, -1)
+    return (a * b).sum(-1) / (jnp.linalg.norm(a, axis=-1) * jnp.linalg.norm(b, axis=-1) + 1e-8)
+
+
+def unit_rows(w, x):
+    h = x @ w
+    return h * jax.lax.rsqrt(jnp.maximum((h * h).sum(-1, keepdims=True), 1e-12))
+
+
+def uneven_rows(ratio):
+    return lambda rng: normal((16, 64))(rng) * np.geomspace(ratio**-0.5, ratio**0.5, 16, dtype=np.float32)[:, None]
+
+
 def masked_softmax(w, x, mask):
     return jax.nn.softmax(x @ w + mask)
 
@@ -121,6 +135,8 @@ CASES = {
     ),
     "rms_norm below epsilon": Case(rms_norm, (64,), (normal((9, 64), 1e-7),)),
     "layer_norm": Case(layer_norm, {"gain": (64,), "bias": (64,)}, (normal((2, 9, 64), 300, column=1e5),)),
+    "cosine of uneven rows": Case(cosine, (64, 64), (uneven_rows(300),)),
+    "unit length of uneven rows": Case(unit_rows, (64, 64), (uneven_rows(3000),)),
     "swiglu": Case(swiglu, SWIGLU, ((3, 11, 48),)),
     "grouped attention": Case(attention, ATTENTION, ((3, 17, 64),)),
     "library attention": Case(

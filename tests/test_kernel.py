@@ -123,6 +123,17 @@ def test_a_root_of_a_value_that_has_underflowed_goes_to_the_cpu():
     assert spent.fallbacks == 2
 
 
+@pytest.mark.skipif(os.environ.get("JAX_ANE_DEVICE") == "ane", reason="that setting forbids the CPU")
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_divisor_that_has_underflowed_goes_to_the_cpu(sign):
+    def fn(w, x):
+        weights = jnp.exp(x @ w - np.linspace(0, 20, 17, dtype=np.float32)[:, None])
+        return weights / (sign * weights.max(-1, keepdims=True))
+
+    _, spent = spending(check_grads, jax.jit(ane.kernel(fn)), jax.jit(fn), CASES["product 17x33"].arguments())
+    assert spent.fallbacks == 2
+
+
 def test_closed_over_arrays_are_weights():
     w, x = CASES["product 17x33"].arguments()
     before = ane.stats()

@@ -92,6 +92,9 @@ class Call:
         return list(out) if self.primitive.multiple_results else [out]
 
 
+Bind = Callable[..., list[Any]]  # `Call.bind`, or something that takes its place.
+
+
 class Values(dict[Expr, Any]):
     """The arrays of an evaluation in progress. Constants appear when they are first read."""
 
@@ -101,8 +104,8 @@ class Values(dict[Expr, Any]):
         scalar = expr.constant
         return _jax.vary_like(jax.lax.broadcast(scalar, expr.shape) if expr.shape else scalar, expr.aval)
 
-    def run(self, call: Call) -> None:
-        self.update(zip(call.results, call.bind(*(self[x] for x in call.operands))))
+    def run(self, call: Call, bind: Bind = Call.bind) -> None:
+        self.update(zip(call.results, bind(call, *(self[x] for x in call.operands))))
 
 
 def prune(steps: Iterable[Any], outputs: Iterable[Expr]) -> list[Any]:
@@ -122,18 +125,20 @@ class Function:
         self.inputs, self.outputs = list(inputs), list(outputs)
         self.calls: list[Call] = prune(calls, outputs)
 
-    def __call__(self, *args: Any) -> list[Any]:
+    def __call__(self, *args: Any, bind: Bind = Call.bind) -> list[Any]:
         values = Values(zip(self.inputs, args))
         for call in self.calls:
-            values.run(call)
+            values.run(call, bind)
         return [values[x] for x in self.outputs]
 
-    def vjp(self, args: Sequence[Any], perturbed: Sequence[bool]) -> tuple[Callable[[list[Any]], Any], list[Any]]:
+    def vjp(
+        self, args: Sequence[Any], perturbed: Sequence[bool], bind: Bind = Call.bind
+    ) -> tuple[Callable[[list[Any]], Any], list[Any]]:
         """Returns the pullback, from the floating outputs to the perturbed arguments, and all the outputs."""
 
         def of_perturbed(*changing: Any) -> tuple[list[Any], list[Any]]:
             remaining = iter(changing)
-            outputs = self(*(next(remaining) if p else x for x, p in zip(args, perturbed)))
+            outputs = self(*(next(remaining) if p else x for x, p in zip(args, perturbed)), bind=bind)
             return [y for y, x in zip(outputs, self.outputs) if jnp.issubdtype(x.aval.dtype, jnp.inexact)], outputs
 
         _, pull_back, outputs = jax.vjp(of_perturbed, *(x for x, p in zip(args, perturbed) if p), has_aux=True)

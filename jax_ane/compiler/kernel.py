@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_ane.compiler import quotients
 from jax_ane.compiler.function import LAYOUT, Expr, Function, Values, prune, trace
 from jax_ane.compiler.graph import UnsupportedError
 
@@ -62,7 +63,7 @@ def differentiate(region: Region, perturbed: tuple[bool, ...]) -> tuple[Kernel, 
     forward, count = region.function, len(perturbed)
 
     def both_passes(*args: Any) -> list[Any]:
-        pull_back, outputs = forward.vjp(args[:count], perturbed)
+        pull_back, outputs = forward.vjp(args[:count], perturbed, quotients.bind)
         return [*outputs, *pull_back(list(args[count:]))]
 
     joint = _trace_whole(both_passes, forward.avals + [y.aval for y in forward.outputs if y.is_float])

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from jax_ane._native import mil
 from jax_ane.compiler import elementary
 from jax_ane.compiler.emit import emit
+from jax_ane.compiler.exponents import BACKWARD, FORWARD, Exponent, Scalar, Scaled, Scaling
 from jax_ane.compiler.graph import REDUCTIONS, Graph, Node, Shape, ancestors
 from jax_ane.compiler.kernel import Kernel
 from jax_ane.compiler.legalize import ROW_MULTIPLE, Legalizer, Window, round_up, slot_shape, window
 from jax_ane.compiler.lowering import lower
-from jax_ane.compiler.scaling import BACKWARD, FORWARD, Exponent, Scalar, Scaled, Scaling, scale
+from jax_ane.compiler.scaling import scale
 
 _EXPENSIVE = REDUCTIONS | {"matmul", "softmax"}
 _PER_PROGRAM = frozenset({"constant", "scalar", "zeros"})

@@ -11,78 +11,26 @@ therefore watched before an operation that could hide it: the program reports it
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
-from enum import IntEnum
-from typing import NamedTuple
+from dataclasses import replace
 
 from jax_ane.compiler import elementary
+from jax_ane.compiler.exponents import (
+    BACKWARD,
+    FORWARD,
+    NATURAL,
+    Exponent,
+    RangeValue,
+    RangeVariable,
+    Rule,
+    Scalar,
+    Scaled,
+    Scaling,
+)
 from jax_ane.compiler.graph import COMPARISONS, MOVES, Graph, Node, ancestors
 
-FORWARD, BACKWARD = 0, 1
 # Attention weights are small and many, so they are lifted clear of the subnormals that a product may flush.
 _SOFTMAX_LIFT = 4
-
-
-class Exponent(NamedTuple):
-    """`constant + sum(factor * variable)`, with terms (variable, factor) in the order of choice."""
-
-    constant: int = 0
-    terms: tuple[tuple[int, int], ...] = ()
-
-    def plus(self, other: Exponent, sign: int = 1) -> Exponent:
-        factors = Counter(dict(self.terms))
-        factors.update({variable: sign * factor for variable, factor in other.terms})
-        return Exponent(self.constant + sign * other.constant, tuple(sorted(t for t in factors.items() if t[1])))
-
-
-NATURAL = Exponent()
-Rule = IntEnum("Rule", "OBSERVED FIXED SCALED SUM PRODUCT CONTRACTION POWER RESCALED SATURATED", start=0)
-
-
-class RangeValue(NamedTuple):
-    rule: Rule
-    peak: float
-    rms: float
-    operands: list[int]
-    exponent: Exponent
-    variable: int
-
-
-class RangeVariable(NamedTuple):
-    preferred: Exponent
-    is_cotangent: bool
-
-
-class Scalar(NamedTuple):
-    coefficient: float
-    exponent: Exponent
-
-
-@dataclass(frozen=True)
-class Scaled:
-    """A stored tensor, and the index of its entry among the range values."""
-
-    node: Node
-    value: int
-    exponent: Exponent
-    is_cotangent: bool = False
-    has_own_scale: bool = False  # Whether no matmul lies between it and the choice of its variable.
-
-
-@dataclass
-class Scaling:
-    """The scaled graph's outputs, and the description from which the runtime chooses its exponents."""
-
-    outputs: list[Scaled] = field(default_factory=list)
-    inputs: dict[int, int] = field(default_factory=dict)  # Input index to range value.
-    ends: list[int] = field(default_factory=list)  # The number of values at the end of each phase.
-    sums: dict[Node, int] = field(default_factory=dict)  # The range value of each matmul and reduce_sum.
-    values: list[RangeValue] = field(default_factory=list)
-    variables: list[RangeVariable] = field(default_factory=list)
-    chosen: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))  # Variables, by phase.
-    watched: tuple[dict[int, Node], dict[int, Node]] = field(default_factory=lambda: ({}, {}))
 
 
 def scale(
@@ -127,6 +75,7 @@ class _Scaler:
         self.detached: dict[Node, Scaled] = {}
         self.feeding: set[int] = set()  # The variables of matmuls.
         self.fixed: set[int] = set()  # The values of weights.
+        self.divisors: set[Node] = set()
 
     def visit(self, node: Node, is_cotangent: bool) -> None:
         if node in self.scaled:
@@ -283,6 +232,9 @@ class _Scaler:
 
     def divide(self, node: Node, a: Scaled, b: Scaled) -> Scaled:
         self._watch(b.value)
+        if b.node.base not in self.divisors:
+            self.divisors.add(b.node.base)
+            self._guard_positive(self.g.apply("maximum", b.node, self.g.apply("mul", b.node, -1)))
         # A quotient can lie far below the other products of its cotangent, so it does not share their variable.
         a, b = (self._renew(a, True), b) if a.is_cotangent else self._steer(a, b, -1)
         inverse = replace(b, value=self._value(b.node, NATURAL, Rule.POWER, [b], peak=-1).value)

@@ -108,10 +108,10 @@ def make_update(objective: Objective, settings: Settings, mesh: Mesh | None = No
             updates, opt_state = _optimizer(settings, lr, scale).update(grads, opt_state, params)
             return optax.apply_updates(params, updates), opt_state
 
-        trained = jax.lax.cond(is_finite, apply, lambda *kept: kept, state.params, state.opt_state)
+        params, opt_state = jax.lax.cond(is_finite, apply, lambda *kept: kept, state.params, state.opt_state)
         metrics = {"loss": loss, "grad_norm": grad_norm, "lr": lr}
         kept_grads = None if state.grads is None else grads
-        return State(state.step + 1, state.skipped + ~is_finite, *trained, kept_grads), metrics
+        return State(state.step + 1, state.skipped + ~is_finite, params, opt_state, kept_grads), metrics
 
     if mesh is not None:
         # Unchecked, so that gradients stay local until the one sum that follows the last micro-batch.
