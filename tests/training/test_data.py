@@ -1,9 +1,11 @@
 """From files to batches."""
 
+import collections
 import http.server
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -16,6 +18,7 @@ import pytest
 import tokenizers
 
 from jax_ane import cli, models
+from jax_ane.models.tokenizer import bpe_spec
 from jax_ane.training import data, data_files, text
 
 BYTES = models.byte_tokenizer()
@@ -67,21 +70,29 @@ def test_other_encodings_are_refused(name, encoding):
         data_files.read(name, BYTES, 64)
 
 
-@pytest.mark.parametrize("style", ["byte-level", "sentencepiece"])
-def test_text_read_in_pieces_has_the_tokens_of_the_whole(book, style, monkeypatch):
-    reference = tokenizers.Tokenizer(tokenizers.models.BPE())
-    if style == "byte-level":
-        reference.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    else:
-        reference.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+@pytest.mark.parametrize(
+    ("space", "pre_tokenizer"),
+    [
+        ("Ġ", {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}),
+        ("▁", {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}),
+    ],
+    ids=["byte-level", "sentencepiece"],
+)
+def test_text_read_in_pieces_has_the_tokens_of_the_whole(book, space, pre_tokenizer, monkeypatch):
+    # The library trains no tokenizers from 1.0 on. This one joins each common word from left to right.
     whole = book.read_text(encoding="utf-8")
-    reference.train_from_iterator(
-        whole.split("\n"), tokenizers.trainers.BpeTrainer(vocab_size=600, initial_alphabet=["\n", "Ċ"])
-    )
-    reference.save("tokenizer.json")
+    common = collections.Counter(re.findall(" ?[a-z]+", whole)).most_common(300)
+    words = [word.replace(" ", space) for word, _ in common]
+    joined = sorted({word[:end] for word in words for end in range(2, len(word) + 1)})
+    byte_spellings = map(chr, [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x144)])
+    pieces = [*(byte_spellings if space == "Ġ" else sorted({*whole, space})), *joined]
+    vocab, merges = {piece: i for i, piece in enumerate(pieces)}, [[piece[:-1], piece[-1]] for piece in joined]
+    Path("tokenizer.json").write_text(json.dumps(bpe_spec(vocab, merges, pre_tokenizer=pre_tokenizer)))
+    expected = models.load_tokenizer("tokenizer.json").encode(whole)
+    assert len(expected) < 0.8 * len(whole)  # Without merges, any cut would do.
     monkeypatch.setattr(text, "_PIECE_CHARS", 500)
     assert cli.main(["tokenize", "--tokenizer", "tokenizer.json", "--data", str(book), "--out", "book.bin"]) == 0
-    assert np.fromfile("book.bin", "<u2").tolist() == reference.encode(whole).ids
+    assert np.fromfile("book.bin", "<u2").tolist() == expected
 
 
 def test_ten_times_the_text_is_ten_times_the_work_in_the_same_memory(book, monkeypatch):
