@@ -71,6 +71,7 @@ class Stats(Report):
       device_seconds: Time in evaluations on the device.
       staging_seconds: Time spent measuring, converting and copying to and from surfaces.
       weight_grad_seconds: Time in dW products, which may overlap the other two.
+      busy_seconds: Time in which at least one of those three was under way.
       fallbacks: Calls that ran on the CPU because the device could not run them.
       nonfinite_calls: Calls that ran on the CPU in float32 because they received NaN or infinity.
       live_surfaces: Surfaces that exist now, the pool's idle ones included.
@@ -88,6 +89,7 @@ class Stats(Report):
     device_seconds: float
     staging_seconds: float
     weight_grad_seconds: float
+    busy_seconds: float
     fallbacks: int
     nonfinite_calls: int
     live_surfaces: int

@@ -103,6 +103,7 @@ nb::dict Totals() {
   totals["device_seconds"] = stats.device_ns.total * 1e-9;
   totals["staging_seconds"] = stats.staging_ns.total * 1e-9;
   totals["weight_grad_seconds"] = stats.weight_grad_ns.total * 1e-9;
+  totals["busy_seconds"] = stats.busy_ns.total * 1e-9;
   totals["fallbacks"] = stats.fallbacks.load();
   totals["nonfinite_calls"] = stats.nonfinite_calls.load();
   totals["live_surfaces"] = stats.live_surfaces.load();

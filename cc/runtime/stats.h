@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <mutex>
 
 #include "runtime/trace.h"
 
@@ -11,10 +12,31 @@ namespace ane {
 
 using Counter = std::atomic<int64_t>;
 
+// The time during which any work is under way, on however many threads.
+class BusyTimer {
+ public:
+  void Begin() {
+    std::lock_guard lock(mutex_);
+    if (under_way_++ == 0) since_ = Clock::now();
+  }
+  void End() {
+    std::lock_guard lock(mutex_);
+    if (--under_way_ == 0) total += std::chrono::nanoseconds(Clock::now() - since_).count();
+  }
+
+  Counter total{0};
+
+ private:
+  std::mutex mutex_;
+  int under_way_ = 0;
+  Clock::time_point since_;
+};
+
 // The time spent in one kind of work.
 struct Timer {
   const char* kind;
   Trace& trace;
+  BusyTimer& busy;
   Counter total{0};
 };
 
@@ -22,17 +44,20 @@ struct Stats {
   Trace trace;
   Counter compiles{0}, dispatches{0}, probes{0}, retries{0}, recomputes{0};
   Counter weight_bytes_staged{0}, weight_bytes_baked{0}, activation_bytes_moved{0}, weight_grad_calls{0};
-  Timer device_ns{"device", trace}, staging_ns{"staging", trace}, weight_grad_ns{"dW", trace};
+  BusyTimer busy_ns;
+  Timer device_ns{"device", trace, busy_ns}, staging_ns{"staging", trace, busy_ns};
+  Timer weight_grad_ns{"dW", trace, busy_ns};
   Counter fallbacks{0}, nonfinite_calls{0}, live_surfaces{0};
 };
 
 // Adds the length of its own life to a timer.
 class Stopwatch {
  public:
-  explicit Stopwatch(Timer& timer) : timer_(timer) {}
+  explicit Stopwatch(Timer& timer) : timer_(timer) { timer_.busy.Begin(); }
   ~Stopwatch() {
     const Clock::time_point end = Clock::now();
     timer_.total += std::chrono::nanoseconds(end - start_).count();
+    timer_.busy.End();
     timer_.trace.Add(timer_.kind, timer_.kind, start_, end);
   }
   Stopwatch(const Stopwatch&) = delete;

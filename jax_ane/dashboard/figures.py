@@ -7,7 +7,7 @@ from jax_ane.dashboard.history import History
 
 # A run counts as quiet after a minute and five updates' time without a line. Held-out losses and saves take a while.
 _QUIET_SECONDS, _QUIET_UPDATES = 60, 5
-_PARTS = {"engine": "engine_seconds", "staging": "staging_seconds", "dW": "weight_grad_seconds"}
+_PARTS = {"engine": "engine_seconds", "staging": "staging_seconds", "dW": "weight_grad_seconds", "XLA": "xla_seconds"}
 
 
 def title(run: History) -> str:
@@ -51,8 +51,7 @@ def split(run: History) -> dict[str, float]:
     """Returns each part's share of a typical update. dW overlaps the device, so the sum can pass 1."""
     seconds = run.typical("seconds")
     shares = {name: run.typical(key) / seconds if seconds > 0 else math.nan for name, key in _PARTS.items()}
-    rest = 1 - sum(shares.values())
-    return shares | {"XLA": max(rest, 0)} if math.isfinite(rest) else {}
+    return {name: share for name, share in shares.items() if math.isfinite(share)}
 
 
 def update_time(run: History) -> dict[str, str]:

@@ -156,7 +156,7 @@ def _is_due(step: int, period: int) -> bool:
 
 def _stats(settings: Settings) -> dict[str, float]:
     if settings.plain:  # Other work in the process may have used the device.
-        return dict.fromkeys([*_TOTALS, *_TIMERS.values()], 0)
+        return dict.fromkeys([*_TOTALS, *_TIMERS.values(), "busy_seconds"], 0)
     return dataclasses.asdict(ane.stats())
 
 
@@ -169,6 +169,7 @@ def _record(run: Run, state: State, metrics: dict[str, jax.Array], seconds: floa
         "time": time.time(),
         "seconds": seconds,
         **{name: after[timer] - before[timer] for name, timer in _TIMERS.items()},
+        "xla_seconds": seconds - (after["busy_seconds"] - before["busy_seconds"]),
         "tokens_per_second": run.settings.tokens_per_update * run.cluster.size / seconds,
         **{name: after[name] for name in _TOTALS},
         "memory_bytes": psutil.Process().memory_info().rss,

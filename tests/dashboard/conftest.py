@@ -28,7 +28,7 @@ class Folder:
     def line(self, step, **fields):
         record = {"step": step, "loss": 1 + 4 / math.sqrt(step), "grad_norm": 0.75, "lr": 0.002, "skipped": 0}
         record |= {"time": time.time(), "seconds": 2.0, "tokens_per_second": 1234.0, "memory_bytes": 1_500_000_000}
-        record |= {"engine_seconds": 1.0, "staging_seconds": 0.1, "weight_grad_seconds": 0.3}
+        record |= {"engine_seconds": 1.0, "staging_seconds": 0.1, "weight_grad_seconds": 0.3, "xla_seconds": 0.8}
         record |= {"compiles": 9, "dispatches": 7 * step, "retries": 0, "fallbacks": 3, "live_surfaces": 12}
         return json.dumps(record | fields).encode() + b"\n"
 

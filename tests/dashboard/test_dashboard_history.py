@@ -81,7 +81,7 @@ def test_a_pipe_gets_one_plain_snapshot(folder, capsys):
     assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()[1:]] == [
         *("the emulator", "Update 4 of 100, 3 min 12 s left", "Loss 3.0000", "Held-out loss 3.2500"),
         *("Learning rate 2.00e-03", "Gradient norm 0.75", "Tokens/s 1,234", "Update 2,000 ms"),
-        *("engine 50%", "staging 5%", "dW 15%", "XLA 30%", "Compiles 9", "Fallbacks 3", "Skipped 0", "Memory 1.50 GB"),
+        *("engine 50%", "staging 5%", "dW 15%", "XLA 40%", "Compiles 9", "Fallbacks 3", "Skipped 0", "Memory 1.50 GB"),
         *("Sample after update 4:", r"[b]\x1b[2J\ud800", "end"),
     ]
 

@@ -31,7 +31,7 @@ def test_a_run_from_an_empty_folder_to_its_end_at_80_by_24(terminal, folder):
         *("Memory 1.50 GB", "Engine power 2.75 W", "Sample after update 64", _AS_TEXT, "café", "q quits"),
     )
     shares = re.findall(r"(engine|staging|dW|XLA) [ ━╸╺]+ (\d+)%", screen)
-    assert shares == [("engine", "50"), ("staging", "5"), ("dW", "15"), ("XLA", "30")]
+    assert shares == [("engine", "50"), ("staging", "5"), ("dW", "15"), ("XLA", "40")]
     assert "Unreadable" not in screen and "owned" not in terminal.tmux("display", "-p", "#{pane_title}")
     # The held-out loss's first mark has the top row, and the loss falls through the other eight.
     starts = [match.start() for line in screen.splitlines()[3:12] if (match := _BRAILLE.search(line))]

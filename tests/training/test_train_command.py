@@ -27,6 +27,8 @@ def test_a_run_on_the_device_learns_as_plain_jax_does(train, book, metrics, caps
     assert len(metrics("runs/001", "sample")) == 2
     assert np.all(np.diff(metrics("runs/001", "dispatches")) > 0) and min(metrics("runs/001", "engine_seconds")) > 0
     assert np.all(np.diff(metrics("runs/001", "compiles")) == 0)
+    xla, engine, whole = (np.array(metrics("runs/001", f"{part}seconds")) for part in ("xla_", "engine_", ""))
+    assert np.all(xla > 0) and np.all(xla + engine <= whole)
 
     assert cli.main(train(f"{flags} --plain")) == 0
     for name in ("loss", "initial_eval_loss", "eval_loss"):
