@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import standin
 from cases import CASES, Case, assert_close, normal, spending, squared
 
 import jax_ane as ane
-from jax_ane._native import mil
+from jax_ane._native import chip_names, mil
 
 LEFT = Case(lambda w, x: jnp.einsum("nk,kbt->nbt", w, x) ** 2, (40, 64), ((64, 3, 9),))
 BAKED = {name: CASES[name] for name in ("swiglu", "grouped attention", "gated recurrence", "transposed weight")}
@@ -33,6 +34,37 @@ def test_baked_programs_agree_with_streamed_ones(case):
     assert first.fallbacks == first.weight_grad_calls == 0
     _, second = spending(frozen, *inputs)
     assert second.compiles == second.weight_bytes_baked == 0
+
+
+ON_A_CHIP = """
+import test_freeze
+
+import jax_ane as ane
+
+test_freeze.test_baked_programs_agree_with_streamed_ones(test_freeze.BAKED["swiglu"])
+assert (ane.device().name, ane.device().chip) == {expected!r}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["emulator", "ane"])
+@pytest.mark.parametrize("chip", chip_names())
+def test_they_agree_on_every_chip(chip, device, tmp_path):
+    """The device "ane" is the stand-in."""
+    brand = "Apple M99" if chip == "portable" else f"Apple {chip.upper()}"
+    env = {"JAX_ANE_DEVICE": device, "JAX_ANE_CHIP": chip} if device == "emulator" else {}
+    counts = standin.Mac(tmp_path).run(ON_A_CHIP.format(expected=(device, chip)), env=env, brand=brand)
+    assert (counts["evaluations"] > 0) == (device == "ane")
+
+
+@pytest.mark.parametrize("int8", [None, "weights"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_baking_does_not_hide_a_weight_that_is_not_finite(value, int8):
+    w, x = Case(jnp.matmul, (128, 128), ((128, 128),)).arguments()
+    w = w.at[3, 7].set(value)
+    y, spent = spending(ane.freeze(lambda w, x: x @ w, w, int8=int8), x)
+    np.testing.assert_array_equal(np.isfinite(y), np.isfinite(x @ w))
+    assert (spent.nonfinite_calls, spent.weight_bytes_baked) == (1, 0)
 
 
 def mlp(layers, x):
