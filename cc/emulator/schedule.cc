@@ -6,6 +6,7 @@
 
 #include "device/device.h"
 #include "emulator/constants.h"
+#include "emulator/step_builder.h"
 #include "mil/parser.h"
 #include "mil/types.h"
 
@@ -15,7 +16,6 @@ namespace {
 using mil::Shape;
 using mil::ValueId;
 
-constexpr size_t kMaxFusedNodes = 128;  // Bounds a step's scratch memory.
 constexpr size_t kLongRow = 2048;  // Such rows fill whole blocks, so they are reduced as they are computed.
 
 constexpr std::pair<std::string_view, Function> kFunctions[] = {
@@ -105,7 +105,7 @@ class Scheduler {
       : program_(program), weights_(weights), chip_(chip), values_(program.operations.size()) {}
 
   Schedule Run() {
-    const mil::Signature& signature = schedule_.signature = SignatureOf(program_);
+    mil::Signature signature = SignatureOf(program_);
     for (size_t i = 0; i < signature.inputs.size(); ++i) {
       values_[signature.inputs[i].value].view = PortView(Storage::Kind::kInput, i, signature.inputs[i]);
     }
@@ -120,14 +120,10 @@ class Scheduler {
         throw mil::Error("line " + std::to_string(program_.operations[id].line) + ": " + error.what());
       }
     }
-    AssignMemory(schedule_);
-    return std::move(schedule_);
+    return std::move(steps_).Finish(std::move(signature));
   }
 
  private:
-  struct NodeId {
-    int step, index;
-  };
   struct Value {
     std::optional<View> view;
     std::optional<NodeId> node;  // A node that computes it, or failing that one that reads it.
@@ -164,7 +160,7 @@ class Scheduler {
 
   // Every tensor is stored alike, so a cast is a reshape that changes nothing.
   void LowerReshape(ValueId id, ValueId x) {
-    if (values_[x].view || !values_[x].node) values_[id].view = Reshaped(ViewOf(x), ShapeOf(id));
+    if (values_[x].view || !values_[x].node) values_[id].view = steps_.Reshaped(ViewOf(x), ShapeOf(id));
     values_[id].node = values_[x].node;
   }
 
@@ -183,12 +179,12 @@ class Scheduler {
   }
 
   void LowerTile(ValueId id, const mil::ArgumentReader& in) {
-    View view = Streamable(ViewOf(in.Value("x")));
+    View view = steps_.Streamable(ViewOf(in.Value("x")));
     const std::vector<int64_t> reps = in.Ints("reps");
     for (size_t axis = 0; axis < reps.size(); ++axis) {
       view.axes.insert(view.axes.begin() + 2 * axis, {static_cast<size_t>(reps[axis]), 0});
     }
-    values_[id].node = Read(view);
+    values_[id].node = steps_.Read(view);
   }
 
   void LowerConcat(ValueId id, const mil::ArgumentReader& in) {
@@ -211,65 +207,38 @@ class Scheduler {
                                mil::NumElements(ShapeOf(x)) / rows >= kLongRow;
     if (is_watch || has_long_rows) {
       const NodeId node = NodeOf(x);
-      if (size_t& step_rows = Map(node.step).rows; rows == 1 || step_rows == 1 || step_rows == rows) {
+      if (size_t& step_rows = steps_.Map(node.step).rows; rows == 1 || step_rows == 1 || step_rows == rows) {
         step_rows = std::max(step_rows, rows);
-        Node(node).folds.push_back({reduction, to});
-        return MarkWritten(to, node.step);
+        steps_.Node(node).folds.push_back({reduction, to});
+        return steps_.MarkWritten(to, node.step);
       }
     }
-    const View from = Streamable(ViewOf(x).Permuted(order)).Collapsed();
-    MarkWritten(to, Append(RowStep{from, to, from.count() / to.count(), reduction}));
+    const View from = steps_.Streamable(ViewOf(x).Permuted(order)).Collapsed();
+    steps_.MarkWritten(to, steps_.Append(RowStep{from, to, from.count() / to.count(), reduction}));
   }
 
   void LowerSoftmax(ValueId id, const mil::ArgumentReader& in) {
     const size_t rank = ShapeOf(id).size(), axis = in.Axis("axis", rank);
     const std::vector<size_t> order = MoveToEnd(rank, {axis});
-    const View from = Streamable(ViewOf(in.Value("x")).Permuted(order)).Collapsed();
+    const View from = steps_.Streamable(ViewOf(in.Value("x")).Permuted(order)).Collapsed();
     const View to = Allocate(id).Permuted(order).Collapsed();
-    MarkWritten(to, Append(RowStep{from, to, static_cast<size_t>(ShapeOf(id)[axis]), std::nullopt}));
+    steps_.MarkWritten(
+        to, steps_.Append(RowStep{from, to, static_cast<size_t>(ShapeOf(id)[axis]), std::nullopt}));
   }
 
   void LowerMatmul(ValueId id, const mil::ArgumentReader& in) {
     const View a = ViewOf(in.Value("x")), b = ViewOf(in.Value("y"));
-    Multiply(a, in.Flag("transpose_x"), b, in.Flag("transpose_y"), Allocate(id));
+    steps_.Multiply(a, in.Flag("transpose_x"), b, in.Flag("transpose_y"), Allocate(id));
   }
 
   void LowerConv(ValueId id, const mil::ArgumentReader& in) {
     const Shape &x = ShapeOf(in.Value("x")), &y = ShapeOf(id);
-    const View weight = Reshaped(ViewOf(in.Value("weight")), {y[1], x[1]});
-    const View image = Reshaped(ViewOf(in.Value("x")), {x[0], x[1], x[2] * x[3]});
+    const View weight = steps_.Reshaped(ViewOf(in.Value("weight")), {y[1], x[1]});
+    const View image = steps_.Reshaped(ViewOf(in.Value("x")), {x[0], x[1], x[2] * x[3]});
     const Shape product = {y[0], y[1], y[2] * y[3]};
     const std::optional<View> in_place = Allocate(id).Reshaped(product);
-    if (!in_place || in_place->axes.back().stride != 1) values_[id].view = Dense(y);
-    Multiply(weight, false, image, false, *values_[id].view->Reshaped(product));
-  }
-
-  void Multiply(const View& a, bool transpose_a, const View& b, bool transpose_b, const View& c) {
-    MatmulStep step{MatrixOperand(a, transpose_a, c), MatrixOperand(b, transpose_b, c), c};
-    // Batch axes that share `b` and continue the rows of `a` and `c` make one taller product.
-    for (size_t axis = c.axes.size() - 2; axis-- > 0;) {
-      Axis &a_rows = step.a.axes.end()[-2], &c_rows = step.c.axes.end()[-2];
-      if (step.b.axes[axis].stride != 0 || step.a.axes.back().stride != 1 ||
-          step.a.axes[axis].stride != a_rows.size * a_rows.stride ||
-          step.c.axes[axis].stride != c_rows.size * c_rows.stride) {
-        continue;
-      }
-      a_rows.size = c_rows.size *= c.axes[axis].size;
-      step.a.axes[axis].size = step.b.axes[axis].size = step.c.axes[axis].size = 1;
-    }
-    MarkWritten(c, Append(std::move(step)));
-  }
-
-  View MatrixOperand(View view, bool transpose, const View& result) {
-    const auto contiguous = [](const Axis& axis) { return axis.stride == 1 || axis.size == 1; };
-    if (!contiguous(view.axes.end()[-1]) && !contiguous(view.axes.end()[-2])) view = Copied(view);
-    if (transpose) std::swap(view.axes.end()[-1], view.axes.end()[-2]);
-    const Axis rows = view.axes.end()[-2], columns = view.axes.back();
-    view.axes.resize(view.axes.size() - 2);
-    const Shape shape = SizesOf(result);
-    view = view.BroadcastTo({shape.begin(), shape.end() - 2});
-    view.axes.insert(view.axes.end(), {rows, columns});
-    return view;
+    if (!in_place || in_place->axes.back().stride != 1) values_[id].view = steps_.Dense(y);
+    steps_.Multiply(weight, false, image, false, *values_[id].view->Reshaped(product));
   }
 
   NodeId Fuse(Function function, const std::vector<ValueId>& operands, float parameter, const Shape& shape) {
@@ -277,134 +246,68 @@ class Scheduler {
     int earliest = 0, preferred = -1;
     for (ValueId operand : operands) {
       Value& value = values_[operand];
-      if (value.node && !Node(*value.node).source && Map(value.node->step).count == count) {
+      if (value.node && !steps_.Node(*value.node).source && steps_.Map(value.node->step).count == count) {
         preferred = std::max(preferred, value.node->step);
       } else {
-        value.view = Streamable(ViewOf(operand));
-        earliest = std::max(earliest, ready_[value.view->buffer]);
+        value.view = steps_.Streamable(ViewOf(operand));
+        earliest = std::max(earliest, steps_.ReadyAt(*value.view));
       }
     }
-    const int step = preferred >= earliest && HasRoom(preferred, count)
+    const int step = preferred >= earliest && steps_.HasRoom(preferred, count)
                          ? preferred
-                         : OpenMap(std::max(earliest, preferred), count);
+                         : steps_.OpenMap(std::max(earliest, preferred), count);
     MapStep::Node node{std::nullopt, function, {}, parameter};
     for (size_t i = 0; i < operands.size(); ++i) {
       std::optional<NodeId>& known = values_[operands[i]].node;
       if (known && known->step == step) {
         node.operands[i] = known->index;
       } else {
-        const NodeId read = ReadIn(step, ViewOf(operands[i]).BroadcastTo(shape));
+        const NodeId read = steps_.ReadIn(step, ViewOf(operands[i]).BroadcastTo(shape));
         if (!known && ViewOf(operands[i]).count() == count) known = read;
         node.operands[i] = read.index;
       }
     }
     std::fill(node.operands.begin() + operands.size(), node.operands.end(), node.operands[0]);
-    Map(step).nodes.push_back(std::move(node));
-    return {step, static_cast<int>(Map(step).nodes.size()) - 1};
+    steps_.Map(step).nodes.push_back(std::move(node));
+    return {step, static_cast<int>(steps_.Map(step).nodes.size()) - 1};
   }
-
-  bool HasRoom(int step, size_t count) const {
-    const auto* map = std::get_if<MapStep>(&schedule_.steps[step]);
-    return map && map->count == count && map->nodes.size() < kMaxFusedNodes;
-  }
-
-  // The last step if it can take a node that must not run before step `earliest`, or else a new one.
-  int OpenMap(int earliest, size_t count) {
-    const int last = static_cast<int>(schedule_.steps.size()) - 1;
-    return last >= earliest && HasRoom(last, count) ? last : Append(MapStep{count});
-  }
-
-  NodeId ReadIn(int step, const View& view) {
-    std::vector<MapStep::Node>& nodes = Map(step).nodes;
-    const View source = view.Collapsed();
-    const size_t index =
-        std::find_if(nodes.begin(), nodes.end(), [&](const auto& node) { return node.source == source; }) -
-        nodes.begin();
-    if (index == nodes.size()) nodes.push_back({source});
-    return {step, static_cast<int>(index)};
-  }
-
-  NodeId Read(const View& view) { return ReadIn(OpenMap(ready_[view.buffer], view.count()), view); }
 
   NodeId NodeOf(ValueId id) {
-    if (!values_[id].node) values_[id].node = Read(Streamable(ViewOf(id)));
+    if (!values_[id].node) values_[id].node = steps_.Read(steps_.Streamable(ViewOf(id)));
     return *values_[id].node;
   }
 
-  void Store(NodeId node, const View& to) {
-    Node(node).stores.push_back(to.Collapsed());
-    MarkWritten(to, node.step);
-  }
-
-  void Write(ValueId id, const View& to) { Store(NodeOf(id), to); }
+  void Write(ValueId id, const View& to) { steps_.Store(NodeOf(id), to); }
 
   View ViewOf(ValueId id) {
     Value& value = values_[id];
     if (value.view) return *value.view;
     if (!value.node) return *(value.view = Constant(program_.operations[id]));
-    for (const View& stored : Node(*value.node).stores) {
+    for (const View& stored : steps_.Node(*value.node).stores) {
       // A part of a concatenation is not ready until the whole is.
-      if (stored.count() != schedule_.buffers[stored.buffer].count) continue;
+      if (!steps_.IsWhole(stored)) continue;
       if ((value.view = stored.Reshaped(ShapeOf(id)))) return *value.view;
     }
-    value.view = Dense(ShapeOf(id));
+    value.view = steps_.Dense(ShapeOf(id));
     Write(id, *value.view);
     return *value.view;
   }
 
-  // The same elements, moved if reading them in order would jump about in memory.
-  View Streamable(const View& view) {
-    const View from = view.Collapsed();
-    const auto unit =
-        std::find_if(from.axes.begin(), from.axes.end(), [](Axis axis) { return axis.stride == 1; });
-    if (unit == from.axes.end() || unit + 1 == from.axes.end()) return view;
-    const View to = Dense(SizesOf(view));
-    const size_t axis = unit - from.axes.begin();
-    MarkWritten(to, Append(TransposeStep{from, *to.Reshaped(SizesOf(from)), axis}));
-    return to;
-  }
-
-  // A dense copy.
-  View Copied(const View& view) {
-    const View streamable = Streamable(view);
-    if (streamable != view) return streamable;
-    const View to = Dense(SizesOf(view));
-    Store(Read(view), to);
-    return to;
-  }
-
-  View Reshaped(const View& view, const Shape& shape) {
-    const std::optional<View> in_place = view.Reshaped(shape);
-    return in_place ? *in_place : *Copied(view).Reshaped(shape);
-  }
-
   // Where a step is to write the value `id`: straight into its output, if it has one.
   View Allocate(ValueId id) {
-    return *(values_[id].view = values_[id].output ? *values_[id].output : Dense(ShapeOf(id)));
-  }
-
-  View Dense(const Shape& shape) {
-    return NewBuffer(Storage::Kind::kArena, 0, shape, shape.empty() ? 1 : shape.back());
+    return *(values_[id].view = values_[id].output ? *values_[id].output : steps_.Dense(ShapeOf(id)));
   }
 
   View Constant(const mil::Operation& operation) {
     CheckStorable(operation.name, operation.type);
-    const std::vector<Half> values = ConstantValues(operation, weights_);
-    const size_t place = schedule_.constants.size();
-    schedule_.constants.insert(schedule_.constants.end(), values.begin(), values.end());
-    return NewBuffer(Storage::Kind::kConstant, place, operation.type.shape, operation.type.columns());
+    return steps_.Constant(ConstantValues(operation, weights_), operation.type);
   }
 
   View PortView(Storage::Kind kind, size_t index, const mil::Port& port) {
     CheckStorable(port.name, port.type);
     const size_t columns = port.type.columns();
-    return NewBuffer(kind, index, port.type.shape, chip_ ? RowStrideBytes(columns) / sizeof(Half) : columns);
-  }
-
-  View NewBuffer(Storage::Kind kind, size_t place, const Shape& shape, size_t row_stride) {
-    schedule_.buffers.push_back({kind, place, static_cast<size_t>(mil::NumElements(shape))});
-    ready_.push_back(0);
-    return View::Rows(schedule_.buffers.size() - 1, shape, row_stride);
+    return steps_.NewBuffer(kind, index, port.type.shape,
+                            chip_ ? RowStrideBytes(columns) / sizeof(Half) : columns);
   }
 
   static void CheckStorable(const std::string& name, const mil::Type& type) {
@@ -416,30 +319,12 @@ class Scheduler {
                      ", but a tensor must be fp16, fp32, int8 or bool");
   }
 
-  static Shape SizesOf(const View& view) {
-    Shape shape;
-    for (const Axis& axis : view.axes) shape.push_back(axis.size);
-    return shape;
-  }
-
-  int Append(Step step) {
-    schedule_.steps.push_back(std::move(step));
-    return schedule_.steps.size() - 1;
-  }
-
-  void MarkWritten(const View& view, int step) {
-    ready_[view.buffer] = std::max(ready_[view.buffer], step + 1);
-  }
   const Shape& ShapeOf(ValueId id) const { return program_.operations[id].type.shape; }
-  MapStep& Map(int step) { return std::get<MapStep>(schedule_.steps[step]); }
-  MapStep::Node& Node(NodeId id) { return Map(id.step).nodes[id.index]; }
-
   const mil::Program& program_;
   const std::string_view weights_;
   const Chip* const chip_;
   std::vector<Value> values_;
-  std::vector<int> ready_;  // For each buffer, the first step that may read it.
-  Schedule schedule_;
+  StepBuilder steps_;
 };
 
 }  // namespace
