@@ -21,26 +21,26 @@ __all__ = [
 
 if TYPE_CHECKING:
     from jax_ane import models, runtime, testing
-    from jax_ane._api import kernel, matmul, offload, schedule
-    from jax_ane._explain import explain
-    from jax_ane._freeze import freeze
-    from jax_ane._resident import resident
-    from jax_ane._runtime import device, stats
-    from jax_ane._surface_array import SurfaceArray
+    from jax_ane.inspection.explain import explain
+    from jax_ane.native import device, stats
+    from jax_ane.native.surface_array import SurfaceArray
+    from jax_ane.transforms.api import kernel, matmul, offload, schedule
+    from jax_ane.transforms.freeze import freeze
+    from jax_ane.transforms.resident import resident
 else:
     # Names load on first use, so that `jax-ane --help` answers without importing JAX.
     _SUBMODULES = ("models", "runtime", "testing")
     _HOMES = {
-        "SurfaceArray": "_surface_array",
-        "device": "_runtime",
-        "explain": "_explain",
-        "freeze": "_freeze",
-        "kernel": "_api",
-        "offload": "_api",
-        "schedule": "_api",
-        "matmul": "_api",
-        "resident": "_resident",
-        "stats": "_runtime",
+        "SurfaceArray": "native.surface_array",
+        "device": "native",
+        "explain": "inspection.explain",
+        "freeze": "transforms.freeze",
+        "kernel": "transforms.api",
+        "offload": "transforms.api",
+        "schedule": "transforms.api",
+        "matmul": "transforms.api",
+        "resident": "transforms.resident",
+        "stats": "native",
     }
 
     def __getattr__(name: str) -> object:

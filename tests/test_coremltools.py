@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 from emulation import run
 
-from jax_ane import _api, _calls, models
+from jax_ane import models
 from jax_ane._native import chip_names, mil
-from jax_ane.compiler.plan import compile_kernel
+from jax_ane.compiler.backend.plan import compile_kernel
+from jax_ane.transforms import api, calls
 
 PRESETS = ["tiny", "stories110m", "qwen3-0.6b"]
 
@@ -30,9 +31,9 @@ def kernels_of(config, batch, length):
     config = dataclasses.replace(config, n_layers=1)
     params = jax.eval_shape(functools.partial(models.init, config), jax.random.key(0))
     tokens = jax.ShapeDtypeStruct((batch, length + 1), jnp.int32)
-    _api._fused.cache_clear()
+    api._fused.cache_clear()
     jax.clear_caches()  # A block that is already traced would not reach the compiler.
-    with mock.patch.object(_calls, "compile_kernel", wraps=compile_kernel) as spy:
+    with mock.patch.object(calls, "compile_kernel", wraps=compile_kernel) as spy:
         jax.eval_shape(lambda params, tokens: models.forward(config, params, tokens[:, 1:]), params, tokens)
         for place in ("cpu", "ane"):
             jax.eval_shape(jax.grad(functools.partial(models.loss, config, weight_grads=place)), params, tokens)

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_ane import _runtime
 from jax_ane._native import mil
+from jax_ane.native import state
 
-_runtime.register()
+state.register()
 
 TICKET = jax.ShapeDtypeStruct((2,), jnp.uint32)
 NO_TICKET = np.zeros(2, np.uint32)
@@ -131,9 +131,9 @@ def assert_close(actual, expected):
 
 
 def counted(function, *args):
-    before = _runtime.stats()
+    before = state.stats()
     results = jax.block_until_ready(function(*args))
-    return results, _runtime.stats() - before
+    return results, state.stats() - before
 
 
 def run_python(code, **environment):
@@ -278,10 +278,10 @@ def test_a_wrong_call_is_an_error_and_the_next_one_works(call, message):
 
 @pytest.mark.parametrize("variable", ["JAX_ANE_DEVICE", "JAX_ANE_CHIP", "JAX_ANE_SYSTEM_ROOT"])
 def test_a_bad_setting_is_named(variable, monkeypatch):
-    monkeypatch.setattr(_runtime, "_registered", False)
+    monkeypatch.setattr(state, "_registered", False)
     monkeypatch.setenv(variable, "bogus")
     with pytest.raises(ValueError, match=f"{variable} must be .* got 'bogus'"):
-        _runtime.register()
+        state.register()
 
 
 def test_a_process_announces_once_and_exits_with_work_in_flight():
@@ -298,5 +298,5 @@ def test_a_process_announces_once_and_exits_with_work_in_flight():
 
 
 def test_asking_for_an_absent_engine_fails(tmp_path):
-    done = run_python("t._runtime.device()", JAX_ANE_DEVICE="ane", JAX_ANE_SYSTEM_ROOT=str(tmp_path))
+    done = run_python("t.state.device()", JAX_ANE_DEVICE="ane", JAX_ANE_SYSTEM_ROOT=str(tmp_path))
     assert "JAX_ANE_DEVICE=ane, but the Neural Engine is not available" in done.stderr

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_ane import _runtime, runtime
-from jax_ane._native import mil
+from jax_ane import native, runtime
+from jax_ane.native import mil
 
 _DISTINCT_POSITIONS = 64  # The others repeat these, so that NumPy can afford to check every output.
 _WARM_UP_RUNS = 2
@@ -113,7 +113,7 @@ def measure(chain: Chain, runs: int) -> Timing:
       RuntimeError: The device refused the program or gave a wrong result, or the CPU took its place.
     """
     case = build(chain)
-    fallbacks = _runtime.stats().fallbacks
+    fallbacks = native.stats().fallbacks
     with (
         runtime.compile(case.text, case.weights, name=f"'{chain}'") as program,
         runtime.Surface.from_array(case.x) as x,
@@ -126,7 +126,7 @@ def measure(chain: Chain, runs: int) -> Timing:
                 start = time.perf_counter()
                 program.evaluate({"x": x}, {"y": y})
                 times.append((time.perf_counter() - start) * 1e3)
-            if _runtime.stats().fallbacks != fallbacks:
+            if native.stats().fallbacks != fallbacks:
                 raise RuntimeError(f"The device cannot run '{chain}', and a time on the CPU would mean nothing.")
             error = float(np.linalg.norm(y.numpy() - case.expected) / np.linalg.norm(case.expected))
             if not error <= case.tolerance:

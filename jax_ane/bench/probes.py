@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from jax_ane import _runtime
+from jax_ane import native
 from jax_ane.bench.chain import Chain, measure
 
 
@@ -80,7 +80,7 @@ PROBES = {
 
 def run(name: str, *, small: bool, runs: int | None, announce: Callable[[str], None]) -> dict[str, Any]:
     """Returns the figures of one probe, or raises RuntimeError if any of its programs fails."""
-    probe, device = PROBES[name], _runtime.device()
+    probe, device = PROBES[name], native.device()
     small |= device.name == "emulator"
     runs = runs or probe.runs
     rows: list[dict[str, Any]] = []

@@ -13,10 +13,10 @@ import jax
 import numpy as np
 
 import jax_ane as ane
-from jax_ane import _native, models
-from jax_ane._runtime import Stats
+from jax_ane import models
 from jax_ane.bench.timeline import Timeline, record
 from jax_ane.models.transformer import WeightGrads
+from jax_ane.native import Stats, extension
 from jax_ane.training.settings import Settings
 from jax_ane.training.update import Update, init_state, make_update
 
@@ -60,11 +60,11 @@ def _median(timelines: list[Timeline], key: Callable[[Timeline], float] = lambda
 @contextlib.contextmanager
 def _null_device(backward_seconds: float = 0) -> Iterator[None]:
     """Every kernel in the process gives meaningless results meanwhile, and sleeps in each backward dispatch."""
-    _native.enable_null_device(True, backward_seconds)
+    extension.enable_null_device(True, backward_seconds)
     try:
         yield
     finally:
-        _native.enable_null_device(False)
+        extension.enable_null_device(False)
 
 
 def _time_host(trainer: _Trainer, update: Update) -> tuple[list[Timeline], list[Timeline]]:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jax_ane import _native
+from jax_ane.native import extension
 
 # An instant belongs to the first of these kinds that is under way, or else to XLA. A call that is queued or running,
 # and is doing none of the first three, waits: for a thread, a lock or its own bookkeeping.
@@ -54,11 +54,11 @@ class Timeline:
 def record(run: Callable[[], object]) -> Timeline:
     """Times `run`, which must wait for its results."""
     start, cpu_start = time.perf_counter(), time.process_time()
-    _native.start_trace()
+    extension.start_trace()
     try:
         run()
     finally:
-        spans = _native.stop_trace()
+        spans = extension.stop_trace()
     return Timeline(time.perf_counter() - start, time.process_time() - cpu_start, [Span(*span) for span in spans])
 
 

@@ -40,7 +40,7 @@ def _measure(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
 
 
 def _text(figures: dict[str, Any]) -> str:
-    from jax_ane._tables import Table
+    from jax_ane.tables import Table
 
     subject = "the Neural Engine"
     if figures["device"] == "emulator":

@@ -14,12 +14,12 @@ import jax
 import numpy as np
 
 import jax_ane as ane
-from jax_ane import _runtime, models
-from jax_ane._native import hardware
+from jax_ane import models, native
 from jax_ane.doctor import probes
 from jax_ane.doctor.report import Finding, Report
 from jax_ane.models import blocks
 from jax_ane.models.params import param_shapes
+from jax_ane.native import hardware
 from jax_ane.testing import check_grads
 
 _MAX_SEQ_LEN = 256
@@ -34,19 +34,19 @@ def examine(config: models.Config, notice: Notice) -> Report:
     system = f"{platform.system()} {platform.release()}"
     report = Report(platform.machine(), system, {**versions, "python": platform.python_version()})
     try:
-        root = os.fsencode(_runtime.system_root())
+        root = os.fsencode(native.system_root())
         is_mac = sys.platform == "darwin" or bool(root)
         if is_mac:
             report.processor, report.os = hardware.identify(root)
             reasons = hardware.survey_routes(root)
             report.routes = [Finding(name, "unavailable", reason) for name, reason in reasons.items() if reason]
-        device = _runtime.device()
+        device = native.device()
         report.device, report.chip = device.name, device.chip
         if device.name == "ane":
             raw = hardware.open_engine(root)
             report.route = raw.routes[0]
         else:
-            raw = hardware.open_emulator(device.chip, os.fsencode(_runtime.openblas_path()))
+            raw = hardware.open_emulator(device.chip, os.fsencode(native.openblas_path()))
     except _OPENING_ERRORS as error:
         report.problems.append(f"No device opens: {error}")
         return report
@@ -60,7 +60,7 @@ def examine(config: models.Config, notice: Notice) -> Report:
             report.problems.append(f"The {name} kernel does not work on this device.")
 
     notice("Probing the disputed constraints.")
-    prober = _Prober(raw, _runtime.backoff_seconds() if device.name == "ane" else 0, notice)
+    prober = _Prober(raw, native.backoff_seconds() if device.name == "ane" else 0, notice)
     simplest = [dataclasses.replace(prober.run(probes.simplest(), i), name=name) for i, name in enumerate(raw.routes)]
     if device.name == "ane":
         report.routes = simplest + report.routes

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jax_ane._native import hardware, mil
+from jax_ane.native import hardware, mil
 
 _ROW_BYTES = 64  # C5
 _DTYPES: dict[str, np.dtype] = {"fp16": np.dtype(np.float16), "fp32": np.dtype(np.float32)}

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_ane import _jax
+from jax_ane.compiler import jax_internals
 
 _AXIS = "processes"
 _HEARTBEAT_TIMEOUT_SECONDS = 60
@@ -90,7 +90,7 @@ def joined(coordinator: str | None, size: int | None, index: int | None) -> Iter
         heartbeat_timeout_seconds=_HEARTBEAT_TIMEOUT_SECONDS,
     )
     # Left to itself, Gloo listens where the machine's name resolves to, which the others often cannot reach.
-    _jax.use_gloo_at(own_address)
+    jax_internals.use_gloo_at(own_address)
     devices = [jax.local_devices(process_index=process, backend="cpu")[0] for process in range(size)]
     cluster = Cluster(Mesh(np.array(devices), (_AXIS,)), index)
     try:

@@ -12,9 +12,9 @@ import psutil
 
 import jax_ane as ane
 from jax_ane import models
-from jax_ane._runtime import needs_restart
 from jax_ane.models import Params, Tokenizer
 from jax_ane.models.storage import CHECKPOINT_FILE, Layout
+from jax_ane.native import needs_restart
 from jax_ane.training import data, evaluate
 from jax_ane.training.cluster import Cluster
 from jax_ane.training.data import Batch, Dataset

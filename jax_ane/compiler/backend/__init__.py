@@ -1,0 +1,1 @@
+"""From the graph to MIL text and the plan."""

@@ -1,0 +1,85 @@
+"""Primitives for the few functions whose float16 form needs care as a whole.
+
+Each has a plain definition, which XLA runs when it is not on the device, and a tangent rule, from which JAX derives
+the backward pass.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ane.compiler import jax_internals
+
+# Far enough below any logit for its exponential to vanish, and high enough for three masks to add up in float16.
+MASK_FLOOR = -16384.0
+
+
+def _define(name: str, plain: Callable[..., list[Any]], tangents: Callable[..., list[Any]]) -> jax_internals.Primitive:
+    primitive = jax_internals.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(plain)
+    jax_internals.mlir.register_lowering(primitive, jax_internals.mlir.lower_fun(plain, multiple_results=True))
+
+    @primitive.def_abstract_eval
+    def _(x: Any, **params: Any) -> list[Any]:
+        shapes = jax.eval_shape(lambda x: plain(x, **params), jax.ShapeDtypeStruct(x.shape, x.dtype))
+        return [x.update(shape=y.shape, weak_type=False) for y in shapes]
+
+    def jvp(primals: Any, dots: Any, **params: Any) -> tuple[list[Any], list[Any]]:
+        results = primitive.bind(*primals, **params)
+        return results, tangents(*primals, *dots, *results, **params)
+
+    def batch(_: Any, args: Any, axes: Any, **params: Any) -> tuple[list[Any], list[Any]]:
+        if axes[0] is None:
+            results = primitive.bind(*args, **params)
+            return results, [None] * len(results)
+        shifted = {key: value + 1 if key == "axis" else value for key, value in params.items()}
+        results = primitive.bind(jnp.moveaxis(args[0], axes[0], 0), **shifted)
+        return results, [0] * len(results)
+
+    jax_internals.ad.primitive_jvps[primitive] = jvp
+    jax_internals.batching.fancy_primitive_batchers[primitive] = batch
+    return primitive
+
+
+def _normalize(x: Any, axis: int, eps: float) -> list[Any]:
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    r = jax.lax.rsqrt(jnp.mean(wide * wide, axis, keepdims=True) + eps)
+    return [(wide * r).astype(x.dtype), r.astype(x.dtype)]
+
+
+def _normalize_tangents(x: Any, dx: Any, y: Any, r: Any, axis: int, eps: float) -> list[Any]:
+    scaled = dx * r
+    along = jnp.sum(y * (1 / x.shape[axis]) * scaled, axis, keepdims=True)
+    return [scaled - y * along, -r * along]
+
+
+softmax_p = _define(
+    "ane_softmax",
+    lambda x, axis: [jax.nn.softmax(x, axis)],
+    lambda x, dx, y, axis: [y * (dx - jnp.sum(y * dx, axis, keepdims=True))],
+)
+normalize_p = _define("ane_normalize", _normalize, _normalize_tangents)
+# Always runs on the host, where the mask still has its full range.
+floor_mask_p = _define("ane_floor_mask", lambda x: [jnp.maximum(x, MASK_FLOOR)], lambda x, dx, y: [dx])
+# Rounds to int8's values. Gradients pass straight through.
+to_int8_p = _define("ane_to_int8", lambda x: [jnp.clip(jax.lax.round(x), -128, 127)], lambda x, dx, y: [dx])
+
+
+def softmax(x: Any, axis: int) -> Any:
+    return softmax_p.bind(x, axis=axis)[0]
+
+
+def normalize(x: Any, axis: int, eps: float) -> Any:
+    """`x * rsqrt(mean(x * x, axis) + eps)`."""
+    return normalize_p.bind(x, axis=axis, eps=eps)[0]
+
+
+def floor_mask(x: Any) -> Any:
+    return floor_mask_p.bind(x)[0]
+
+
+def to_int8(x: Any) -> Any:
+    return to_int8_p.bind(x)[0]

@@ -1,0 +1,266 @@
+"""Rewrites the ways in which people spell softmax, normalization, masks and patch embeddings.
+
+This happens before differentiation, because the derivatives of the usual spellings leave float16's range even
+where their values do not: that of `rsqrt(mean(x * x))` holds a cube.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ane.compiler.frontend.composites import MASK_FLOOR, floor_mask, normalize, softmax
+from jax_ane.compiler.frontend.function import LAYOUT, Call, Expr, Function, Values, trace
+
+Rewrite = Callable[[Values], Any]
+
+
+def rewrite_idioms(function: Function) -> Function:
+    """Returns a function with the same inputs and values."""
+    rewrites: dict[Expr, Rewrite] = {}
+    for call in function.calls:
+        for result in call.results[:1]:
+            if result.is_float and (found := _softmax(result) or _normalization(result) or _patches(result)):
+                rewrites[result] = found
+    if rewrites:
+        function = _retrace(function, rewrites, set())
+    masks = set(_masks(function))
+    return _retrace(function, {}, masks) if masks else function
+
+
+def _retrace(function: Function, rewrites: dict[Expr, Rewrite], masks: set[Expr]) -> Function:
+    def rewritten(*args: Any) -> list[Any]:
+        values = Values(zip(function.inputs, args))
+        values.update({x: floor_mask(values[x]) for x in function.inputs if x in masks})
+        for x in masks:
+            if x.constant is not None:
+                values[x] = values[Expr(x.aval, constant=np.asarray(MASK_FLOOR, x.aval.dtype))]
+        for call in function.calls:
+            values.run(call)
+            for result in call.results:
+                if result in rewrites:
+                    with call.context():
+                        values[result] = rewrites[result](values).astype(result.aval.dtype)
+                if result in masks:
+                    values[result] = floor_mask(values[result])
+        return [values[x] for x in function.outputs]
+
+    return trace(rewritten, function.avals)[0]
+
+
+def _uncast(x: Expr) -> Expr:
+    while x.op in ("convert_element_type", "copy") and x.operands[0].is_float:
+        x = x.operands[0]
+    return x
+
+
+def _source(x: Expr) -> tuple[Expr, list[int | None]]:
+    """Looks through casts, broadcasts and unit axes. Also returns, for each axis of `x`, the source's axis."""
+    axes: list[int | None] = [i if n > 1 else None for i, n in enumerate(x.shape)]
+    while (x := _uncast(x)).op in ("broadcast_in_dim", "reshape", "squeeze"):
+        inner = x.operands[0]
+        long = [i for i, n in enumerate(inner.shape) if n > 1]
+        if x.op == "broadcast_in_dim":
+            moved = {x.params["broadcast_dimensions"][i]: i for i in long}
+        elif [n for n in x.shape if n > 1] == [inner.shape[i] for i in long] and not x.params.get("dimensions"):
+            moved = dict(zip((i for i, n in enumerate(x.shape) if n > 1), long))
+        else:
+            break
+        x, axes = inner, [None if axis is None else moved.get(axis) for axis in axes]
+    return x, axes
+
+
+def _either_order(x: Expr, op: str) -> Iterator[tuple[Expr, Expr]]:
+    if x.op == op:
+        a, b = x.operands
+        yield from ((a, b), (b, a))
+
+
+class _Statistic(NamedTuple):
+    """`factor * sum(of, axis)`, with each axis of the spelled value mapped to the axis of `of` that it follows."""
+
+    of: Expr
+    axis: int
+    factor: float
+    axes: list[int | None]
+
+    def through(self, axes: list[int | None]) -> "_Statistic":
+        return self._replace(axes=[None if axis is None else self.axes[axis] for axis in axes])
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether it broadcasts against `of` as a reduction with keepdims does."""
+        return self.axes == [i if i != self.axis and n > 1 else None for i, n in enumerate(self.of.shape)]
+
+    @property
+    def is_mean(self) -> bool:
+        return bool(np.isclose(self.factor * self.of.shape[self.axis], 1, rtol=1e-6))
+
+
+def _row_sum(x: Expr) -> _Statistic | None:
+    x, axes = _source(x)
+    if x.op == "reduce_sum" and len(x.params["axes"]) == 1:
+        [of], [axis] = x.operands, x.params["axes"]
+        return _Statistic(_uncast(of), axis, 1.0, [i for i in range(len(of.shape)) if i != axis]).through(axes)
+    scalings = [(a, float(b.constant)) for a, b in _either_order(x, "mul") if b.constant is not None]
+    if x.op == "div" and x.operands[1].constant:
+        scalings = [(x.operands[0], 1 / float(x.operands[1].constant))]
+    for inner, factor in scalings:
+        if inner.shape == x.shape and (found := _row_sum(inner)):
+            return found._replace(factor=found.factor * factor).through(axes)
+    return None
+
+
+def _square_root(x: Expr) -> Expr | None:
+    """What `x` is the square of."""
+    x = _uncast(x)
+    if x.op == "square" or (x.op == "integer_pow" and x.params["y"] == 2) or (x.op == "pow" and _exponent(x) == 2):
+        return _uncast(x.operands[0])
+    if x.op == "mul" and _uncast(x.operands[0]) is _uncast(x.operands[1]):
+        return _uncast(x.operands[0])
+    return None
+
+
+def _exponent(x: Expr) -> float | None:
+    if x.op == "pow" and x.operands[1].constant is not None:
+        return float(x.operands[1].constant)
+    return {"rsqrt": -0.5, "sqrt": 0.5}.get(x.op or "")
+
+
+def _uncentered(x: Expr, axis: int) -> Expr | None:
+    """The `y` in `x = y - mean(y, axis)`."""
+    if x.op == "sub" and (mean := _row_sum(x.operands[1])) and mean.of is _uncast(x.operands[0]):
+        return mean.of if mean.axis == axis and mean.is_mean and mean.is_aligned else None
+    return None
+
+
+def _second_moment(x: Expr) -> tuple[_Statistic, bool] | None:
+    """Matches a sum of squares of `of`, and says whether `of` is centered first."""
+    if (squares := _row_sum(x)) and (root := _square_root(squares.of)) and squares.factor > 0:
+        original = _uncentered(root, squares.axis)
+        return squares._replace(of=original or root), original is not None
+    x, axes = _source(x)
+    for inner, zero in _either_order(x, "max"):
+        if zero.constant == 0 and (found := _second_moment(inner)):
+            return found[0].through(axes), found[1]
+    if x.op == "sub" and (found := _second_moment(x.operands[0])) and (root := _square_root(x.operands[1])):
+        squares, mean = found[0], _row_sum(root)  # mean(x * x) - mean(x) ** 2
+        if mean and mean.is_mean and squares.is_mean and mean._replace(factor=squares.factor) == squares:
+            return squares.through(axes), True
+    return None
+
+
+def _normalized(x: Expr, divisor: Expr, exponent: float) -> Rewrite | None:
+    """Matches `x * divisor`, or `x / divisor`, where the divisor is `(second moment + eps) ** exponent`."""
+    root, axes = _source(divisor)
+    if (root.op == "div" and root.operands[0].constant == 1) or (root.op == "integer_pow" and root.params["y"] == -1):
+        root, exponent = _uncast(root.operands[-1]), -exponent
+    if _exponent(root) != exponent:
+        return None
+    total, inner_axes = _source(root.operands[0])
+    terms = [(a, float(b.constant)) for a, b in _either_order(total, "add") if b.constant is not None]
+    moment, eps = terms[0] if terms else (total, 0.0)
+    if eps < 0 or not (found := _second_moment(moment)):
+        return None
+    (of, axis, factor, _), centered = found
+    x = _uncast(x)
+    if not found[0].through(inner_axes).through(axes).is_aligned or of is not (_uncentered(x, axis) if centered else x):
+        return None
+    gain = factor * of.shape[axis]
+    if found[0].is_mean:
+        return lambda values: normalize(values[x], axis, eps)
+    return lambda values: normalize(values[x], axis, eps / gain) * gain**-0.5
+
+
+def _normalization(y: Expr) -> Rewrite | None:
+    exponent = 0.5 if y.op == "div" else -0.5
+    for x, factor in [y.operands] if y.op == "div" else _either_order(y, "mul"):
+        if x.shape == y.shape and (found := _normalized(x, factor, exponent)):
+            return found
+        # The gain may be applied first, to either factor.
+        regrouped = [(inner, factor, gain) for inner, gain in _either_order(_uncast(x), "mul")]
+        regrouped += [(x, r, gain) for r, gain in _either_order(_uncast(factor), "mul") if y.op == "mul"]
+        for inner, r, gain in regrouped:
+            if inner.shape == y.shape and (plain := _normalized(inner, r, exponent)):
+                return _times(plain, gain)
+    return None
+
+
+def _times(rewrite: Rewrite, gain: Expr) -> Rewrite:
+    return lambda values: rewrite(values) * values[gain]
+
+
+def _softmax(y: Expr) -> Rewrite | None:
+    if y.op != "div" or (weights := _uncast(y.operands[0])).op != "exp":
+        return None
+    total = _row_sum(y.operands[1])
+    if not total or total.of is not weights or total.factor != 1 or not total.is_aligned:
+        return None
+    logits = weights.operands[0]
+    if logits.op == "sub" and logits.operands[0].shape == logits.shape:
+        shift = logits.operands[1]
+        if not shift.shape or _source(shift)[1][total.axis] is None:
+            logits = logits.operands[0]
+    return lambda values: softmax(values[logits], total.axis)
+
+
+def _patches(y: Expr) -> Rewrite | None:
+    """A convolution whose windows tile the image is one product."""
+    if y.op != "conv_general_dilated":
+        return None
+    p, (image, filters) = y.params, y.operands
+    image_axes, filter_axes, out_axes = p["dimension_numbers"]
+    window = [filters.shape[i] for i in filter_axes[2:]]
+    grid = [y.shape[i] for i in out_axes[2:]]
+    ones = (*p["lhs_dilation"], *p["rhs_dilation"], p["feature_group_count"], p["batch_group_count"])
+    if set(ones) != {1} or np.any(p["padding"]) or list(p["window_strides"]) != window:
+        return None
+
+    def product(values: Values) -> Any:
+        x, w = values[image].transpose(image_axes), values[filters]
+        x = jax.lax.slice(x, [0] * x.ndim, [*x.shape[:2], *(n * size for n, size in zip(grid, window))])
+        x = x.reshape(*x.shape[:2], *(n for pair in zip(grid, window) for n in pair))
+        # Each patch is flattened in the order of the filters' own axes, which then need no rearranging.
+        inside = dict(zip(filter_axes[1:], range(1, x.ndim, 2)))
+        x = x.transpose(0, *range(2, x.ndim, 2), *(inside[i] for i in sorted(inside)))
+        w = jnp.moveaxis(w, filter_axes[0], -1).reshape(-1, w.shape[filter_axes[0]])
+        out = jnp.moveaxis(x.reshape(x.shape[0], *grid, -1) @ w, -1, 1)
+        return out.transpose(np.argsort(out_axes).tolist())
+
+    return product
+
+
+def _masks(function: Function) -> Iterator[Expr]:
+    """The terms of attention logits that may be far below float16's range, and that only an exponential sees."""
+    computed: set[Expr] = set()  # Downstream of a product.
+    for call in function.calls:
+        if call.op == "dot_general" or not computed.isdisjoint(call.operands):
+            computed.update(call.results)
+
+    def passes_on(call: Call | None, x: Expr) -> bool:
+        if call is None or call.op in ("ane_softmax", "exp"):
+            return call is not None
+        negated = call.op == "sub" and call.operands[1] is x and x not in maxima
+        is_term = call.op in LAYOUT | {"add", "reduce_max", "select_n", "stop_gradient", "sub"} and not negated
+        return is_term and call.results[0] in logits
+
+    maxima: set[Expr] = set()
+    for call in function.calls:
+        if call.op == "reduce_max" or (call.op in LAYOUT | {"stop_gradient"} and call.operands[0] in maxima):
+            maxima.update(call.results)
+    logits: set[Expr] = set()
+    for call in reversed(function.calls):
+        logits.update(x for x in call.operands if x.is_float and all(passes_on(c, x) for c in function.users[x]))
+    for call in function.calls:
+        if call.op not in ("add", "select_n"):
+            continue
+        for x in filter(logits.__contains__, call.operands):
+            if x.constant is not None:
+                if x.constant < MASK_FLOOR:
+                    yield x
+            elif x not in computed and call.results[0] in computed:
+                while x.op in LAYOUT and x.operands[0] in logits:
+                    x = x.operands[0]
+                yield x

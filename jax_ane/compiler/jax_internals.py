@@ -1,0 +1,69 @@
+"""The parts of JAX that promise no compatibility, gathered in one place."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+# Comes first, so that too old a JAX is refused by its version and not by a missing name.
+from jax_ane import native  # noqa: F401
+
+# isort: split
+import jax
+from jax.core import ShapedArray, Tracer, eval_context
+from jax.extend import source_info_util
+from jax.extend.core import Literal, Primitive, jaxprs_in_params
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+__all__ = [
+    "Literal",
+    "Primitive",
+    "ShapedArray",
+    "Tracer",
+    "ad",
+    "batching",
+    "eval_context",
+    "jaxprs_in_params",
+    "mlir",
+    "open_jaxpr",
+    "register_dce_rule",
+    "scan_counts",
+    "source_info_util",
+    "use_gloo_at",
+    "vary_like",
+]
+
+# Source lines in our messages, and in JAX's, should be the user's.
+for _internal in ("compiler", "inspection", "transforms"):
+    source_info_util.register_exclusion(str(Path(__file__).parents[1] / _internal))
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """Returns a jaxpr and its constants. Older versions of JAX have open and closed jaxprs, newer ones one class."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def register_dce_rule(primitive: Primitive, rule: Callable[[list[bool], Any], tuple[list[bool], Any]]) -> None:
+    """`rule(used_outputs, eqn)`. Newer versions of JAX pass more between the two."""
+    partial_eval.dce_rules[primitive] = lambda used, *others: rule(used, others[-1])
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after those are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def vary_like(x: Any, aval: ShapedArray) -> Any:
+    """Marks `x` as varying over the same `shard_map` axes as `aval`."""
+    missing = aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
+    return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
+def use_gloo_at(address: str) -> None:
+    """Makes the CPU backend's collectives listen at `address`. Call it after `jax.distributed.initialize`."""
+    from jax._src import distributed, lib, xla_bridge  # No public setting names the address.
+
+    collectives = lib._jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+    xla_bridge.register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(collectives), fail_quietly=False)

@@ -1,0 +1,1 @@
+"""What a function asks of the device, found without running it."""

@@ -1,0 +1,181 @@
+"""What a function asks of the device and of the CPU, counted from its jaxpr. Nothing runs."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jax_ane.compiler import jax_internals
+from jax_ane.compiler.frontend.function import Call, Function, flatten, prune
+from jax_ane.compiler.frontend.kernel import Kernel, primal
+from jax_ane.compiler.frontend.placement import product_flop
+from jax_ane.inspection import projection
+from jax_ane.tables import Report, Table
+from jax_ane.transforms import calls
+from jax_ane.transforms.api import REASON_SCOPE, offload
+from jax_ane.transforms.region import region_p
+from jax_ane.transforms.schedule import scope_p
+from jax_ane.transforms.tracing import trace_call
+
+
+@dataclass
+class ProgramReport:
+    """One program. `flop` and `size_bytes`, that of its input and output surfaces, are for one dispatch."""
+
+    name: str
+    direction: str  # "forward" or "backward".
+    mil: str = field(repr=False)
+    flop: int
+    size_bytes: int
+    dispatches: int = 0
+
+
+@dataclass
+class LeftBehind:
+    """The calls from one source line that stay with XLA for one reason, and their products' FLOP in all."""
+
+    source: str
+    reason: str
+    operations: list[str] = field(default_factory=list)
+    flop: int = 0
+
+
+@dataclass(repr=False)
+class Explanation(Report):
+    """Counts for one call of a function, without retries. FLOP are those of matrix products and convolutions.
+
+    A `scan` counts once for each step, a `while_loop` once, and a `cond` with all its branches.
+
+    Attributes:
+      programs: each distinct program.
+      left_behind: what stays with XLA, and why.
+      cpu_flop: in products that XLA computes.
+      weight_grad_flop: in the dW products that BLAS computes.
+      weight_bytes: staged into surfaces.
+      activation_bytes: written to and read from surfaces by the host.
+    """
+
+    programs: list[ProgramReport] = field(default_factory=list)
+    left_behind: list[LeftBehind] = field(default_factory=list)
+    cpu_flop: int = 0
+    weight_grad_flop: int = 0
+    weight_bytes: int = 0
+    activation_bytes: int = 0
+
+    @property
+    def dispatches(self) -> int:
+        return sum(program.dispatches for program in self.programs)
+
+    @property
+    def device_flop(self) -> int:
+        return sum(program.dispatches * program.flop for program in self.programs)
+
+    @property
+    def device_flop_share(self) -> float:
+        """Of the forward and dx FLOP: the dW products that belong to the CPU do not count against it."""
+        return self.device_flop / max(self.device_flop + self.cpu_flop, 1)
+
+    @property
+    def projected_ms(self) -> dict[str, float]:
+        """A projection of the engine's time by chip, from others' published figures. It is no measurement."""
+        size_bytes = sum(program.dispatches * program.size_bytes for program in self.programs)
+        return projection.project(projection.Work(self.dispatches, self.device_flop, size_bytes))
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _tables(self) -> list[Table]:
+        counts = ("dispatches", "device_flop", "cpu_flop", "weight_grad_flop", "weight_bytes", "activation_bytes")
+        totals = [(name, getattr(self, name)) for name in (*counts, "device_flop_share")]
+        programs = [(p.name, p.direction, p.dispatches, p.flop, p.size_bytes) for p in self.programs]
+        left = [(x.source, ", ".join(x.operations), x.flop, x.reason) for x in self.left_behind]
+        error = f"median error {projection.median_error():.0%} on published runs"
+        return [
+            Table("Counts for one call", (), totals),
+            Table("Programs", ("kernel", "pass", "dispatches", "FLOP each", "bytes each"), programs),
+            Table("Left to XLA", ("source", "operations", "FLOP", "reason"), left),
+            Table(f"Projected engine time, not measured ({error})", ("chip", "ms"), list(self.projected_ms.items())),
+        ]
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """Reports the programs, dispatches, bytes and FLOP of `fn(*args, **kwargs)`, and what stays on the CPU.
+
+    Pass a gradient or a whole train step to see the backward pass too. If `fn` uses no part of jax_ane, the report is
+    that of `offload(fn)`. Arguments may be `jax.ShapeDtypeStruct`s.
+    """
+    counter = _Counter()
+    counter.count(trace_call(fn, args, kwargs).function, 1)
+    if not counter.saw_jax_ane:
+        counter = _Counter()
+        counter.count(trace_call(offload(fn), args, kwargs).function, 1)
+    return counter.report
+
+
+class _Counter:
+    def __init__(self) -> None:
+        self.report, self.saw_jax_ane = Explanation(), False
+        self._programs: dict[str, ProgramReport] = {}
+        self._left: dict[tuple[str, str], LeftBehind] = {}
+
+    def count(self, function: Function, times: int) -> None:
+        staged: Counter[Any] = Counter()  # XLA merges equal staging calls.
+        for call in function.calls:
+            self.saw_jax_ane |= call.op.startswith("ane_")
+            if call.primitive is scope_p:
+                self.count(call.params["function"], times)
+            elif call.primitive is region_p:
+                kernel = primal(call.params["region"])
+                self._dispatch(kernel, 0, times)
+                for i, layout in calls.layouts(kernel).items():
+                    staged[call.operands[i], layout] = times
+            elif call.primitive is calls.stage_p:
+                staged[call.operands[0], call.params["layout"]] = times
+            elif call.primitive in (calls.forward_p, calls.backward_p):
+                self._dispatch(call.params["kernel"], call.primitive is calls.backward_p, times)
+            elif call.primitive is calls.weight_grad_p:
+                length = call.operands[0].shape[-2 if call.params["summed_first"][0] else -1]
+                self.report.weight_grad_flop += 2 * times * length * math.prod(call.results[0].shape)
+            else:
+                self._host(call, times)
+        for (_, layout), count in staged.items():
+            self.report.weight_bytes += count * sum(2 * math.prod(layout[i : i + 3]) for i in range(0, len(layout), 8))
+
+    def _dispatch(self, kernel: Kernel, phase: int, times: int) -> None:
+        compiled, function = calls.compiled(kernel), kernel.function
+        program = compiled.programs[phase]
+        size = lambda slots: sum(2 * math.prod(compiled.slots[slot]) for slot in slots)
+        transfers = program.phase.operands + program.phase.results
+        self.report.activation_bytes += times * size(slot for x in transfers for slot, _ in x.windows)
+        if program.mil and program.mil not in self._programs:
+            forward_flop = _flop(prune(function.calls, function.outputs[: kernel.num_outputs]))
+            flop = _flop(function.calls) - forward_flop if phase else forward_flop
+            size_bytes = size(program.phase.inputs + program.phase.outputs)
+            entry = ProgramReport(kernel.name, ("forward", "backward")[phase], program.mil, flop, size_bytes)
+            self._programs[program.mil] = entry
+            self.report.programs.append(entry)
+        if program.mil:
+            self._programs[program.mil].dispatches += times
+
+    def _host(self, call: Call, times: int) -> None:
+        bodies = list(jax_internals.jaxprs_in_params(call.params))
+        for body in bodies:
+            self.count(flatten(body)[0], times * (call.params["length"] if call.op == "scan" else 1))
+        flop = 0 if bodies else times * product_flop(call)
+        self.report.cpu_flop += flop
+        noted = re.search(re.escape(REASON_SCOPE) + "(.*?)]", str(call.eqn.source_info.name_stack))
+        self.saw_jax_ane |= bool(noted)
+        if noted or flop:
+            key = call.location, noted[1] if noted else "it lies outside ane.offload and ane.kernel"
+            if key not in self._left:
+                self._left[key] = LeftBehind(*key)
+                self.report.left_behind.append(self._left[key])
+            entry = self._left[key]
+            entry.flop += flop
+            entry.operations += [call.op] * (call.op not in entry.operations)
+
+
+def _flop(calls: Sequence[Call]) -> int:
+    return sum(map(product_flop, calls))

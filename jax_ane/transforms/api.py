@@ -1,0 +1,154 @@
+"""The ways to put a computation on the Neural Engine."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+
+from jax_ane.compiler import jax_internals
+from jax_ane.compiler.frontend.function import Call, Function, Values, trace
+from jax_ane.compiler.frontend.partition import Dependence, Dispatch
+from jax_ane.compiler.frontend.placement import Placement, Request, fuse_whole, offload_parts
+from jax_ane.compiler.ir.graph import UnsupportedError
+from jax_ane.transforms import calls
+from jax_ane.transforms.region import region_p
+from jax_ane.transforms.schedule import run_scheduled
+from jax_ane.transforms.tracing import trace_call
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Calls that stay with XLA carry the reason in their name stack, where `explain` and profilers find it.
+REASON_SCOPE = "on_cpu["
+
+
+def matmul(x: Any, w: Any) -> jax.Array:
+    """`x @ w` on the Neural Engine, with dx there too and dW on the CPU in float32.
+
+    Args:
+      x: [..., K] activations, rounded to float16 on entry.
+      w: [K, N] weights, likewise rounded.
+
+    Returns:
+      [..., N], rounded to float16, with the shape and dtype that `jnp.matmul` gives.
+    """
+    x, w = jnp.asarray(x), jnp.asarray(w)
+    dtype = jnp.result_type(x, w)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"matmul: the Neural Engine multiplies real floating-point arrays, not {x.dtype} by {w.dtype}.")
+    x, w = (a if jnp.issubdtype(a.dtype, jnp.floating) else a.astype(dtype) for a in (x, w))
+    return _matmul(w, x)
+
+
+def kernel(fn: F, weight_grads: str = "cpu") -> F:
+    """Fuses `fn(params, *inputs)` into one forward and one backward program for the Neural Engine.
+
+    Every operation on the inputs is rounded to float16, scaled to stay in range. What depends only on weights,
+    constants and integer inputs, such as masks and position tables, is computed by XLA and passed in.
+
+    Args:
+      fn: a pure function of pytrees. The arrays in its first argument, and those that it closes over, are its weights.
+      weight_grads: "cpu" computes the weights' gradients in float32 with BLAS, "ane" on the device.
+
+    Returns:
+      A function with the same arguments and results, for use under `jit`, `grad` and `vmap`. Calling it raises
+      NotImplementedError, with source lines, if the engine cannot run some operation of `fn`.
+    """
+    return _transform(fn, weight_grads, whole=True)
+
+
+def offload(fn: F, weight_grads: str = "cpu") -> F:
+    """Runs what it can of `fn(params, *inputs)` on the Neural Engine, and leaves the rest to XLA.
+
+    The device takes the matrix products and the operations between them, in float16. The residual stream, and what
+    comes before the first product of a block or after its last, stay in their own precision. `explain` lists them.
+
+    Args:
+      fn: any function that `jax.jit` could trace, except that leaves which are no arrays are static. The arrays in its
+        first argument, and those that it closes over, are its weights.
+      weight_grads: "cpu" computes the weights' gradients in float32 with BLAS, "ane" on the device.
+
+    Returns:
+      A function with the same arguments and results, for use under `jit`, `grad`, `vmap` and `shard_map`.
+    """
+    return _transform(fn, weight_grads, whole=False)
+
+
+def schedule(fn: F) -> F:
+    """Arranges the kernels that `fn` calls so that the host works while the device does. Results do not change.
+
+    The dW products run beside the backward programs and are awaited once, whether `fn` takes the gradient itself or is
+    differentiated later; this holds their float16 operands in memory until then. Weights that a `lax.scan` in `fn` does
+    not change, as in gradient accumulation, are staged once before it. `offload` does both by itself.
+    """
+
+    @functools.wraps(fn, updated=())
+    def scheduled(*args: Any, **kwargs: Any) -> Any:
+        traced = trace_call(fn, args, kwargs)
+        return traced.rebuild(run_scheduled(traced.function, traced.arrays))
+
+    return cast(F, scheduled)
+
+
+def _transform(fn: F, weight_grads: str, whole: bool) -> F:
+    if not callable(fn):
+        raise TypeError(f"Expected a function of (params, *inputs), not {type(fn).__name__}.")
+    if weight_grads not in ("cpu", "ane"):
+        raise ValueError(f'weight_grads must be "cpu" or "ane", not {weight_grads!r}.')
+    named = fn.func if isinstance(fn, functools.partial) else fn
+    request = Request(ascii(getattr(named, "__name__", type(named).__name__))[1:-1], weight_grads, calls.compiled)
+
+    @functools.wraps(fn, updated=())
+    def placed(*args: Any, **kwargs: Any) -> Any:
+        traced = trace_call(fn, args, kwargs, keep_checkpoints=not whole)
+        if not whole:
+            function = _offloaded(traced.function, traced.dependences, request)
+            return traced.rebuild(run_scheduled(function, traced.arrays))
+        try:
+            return traced.rebuild(_run(_fused(traced.function, traced.dependences, request), *traced.arrays))
+        except UnsupportedError as error:
+            remedy = "Move these out of the kernel, or use ane.offload, which leaves them to XLA."
+            raise UnsupportedError(f"The Neural Engine cannot run kernel {request.name!r}:{error}\n{remedy}") from None
+
+    return cast(F, placed)
+
+
+_fused = functools.lru_cache(maxsize=512)(fuse_whole)
+
+
+@functools.lru_cache(maxsize=32)
+def _offloaded(function: Function, inputs: tuple[Dependence, ...], request: Request) -> Function:
+    return trace(functools.partial(_run, offload_parts(function, inputs, request)), function.avals)[0]
+
+
+def _run(placement: Placement, *arrays: Any) -> list[Any]:
+    values = Values(zip(placement.function.inputs, arrays))
+    for step in placement.steps:
+        operands = [values[x] for x in step.operands]
+        if isinstance(step, Dispatch):
+            results = region_p.bind(*operands, region=step.region)
+        elif step in placement.bodies:
+            results = step.bind(*operands, **_placed_bodies(step, *placement.bodies[step]))
+        else:
+            reason = placement.reasons.get(step)
+            with jax.named_scope(f"{REASON_SCOPE}{reason}]") if reason else contextlib.nullcontext():
+                results = step.bind(*operands)
+        values.update(zip(step.results, results))
+    return [values[y] for y in placement.function.outputs]
+
+
+def _placed_bodies(call: Call, parameter: str, bodies: list[Placement]) -> dict[str, Any]:
+    jaxprs = tuple(jax.make_jaxpr(functools.partial(_run, body))(*body.function.avals) for body in bodies)
+    if call.op == "remat2":
+        return {parameter: jax_internals.open_jaxpr(jaxprs[0])[0]}
+    return {parameter: jaxprs if call.op == "cond" else jaxprs[0]}
+
+
+def _product(w: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.matmul(x, w)
+
+
+_product.__name__ = "matmul"
+_matmul = kernel(_product)

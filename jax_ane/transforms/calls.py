@@ -1,0 +1,238 @@
+"""The XLA custom calls, as JAX primitives. cc/python/handlers.cc is their other side.
+
+A ticket names something that the runtime keeps in surfaces: a staged weight, or the tape of a forward call. Every
+call also receives the arrays behind its tickets, so a ticket that has expired costs time and nothing else.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ane import native
+from jax_ane.compiler import jax_internals
+from jax_ane.compiler.backend.plan import Compiled, compile_kernel
+from jax_ane.compiler.frontend.kernel import Kernel, map_function
+
+_TICKET = jax.ShapeDtypeStruct((2,), jnp.uint32)
+_NO_TICKET = np.zeros(2, np.uint32)
+_STAGED_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.bool_)
+
+
+def compiled(kernel: Kernel) -> Compiled:
+    return compile_kernel(kernel, native.device().chip)
+
+
+def only_reverse_mode(*_: Any, **__: Any) -> Any:
+    raise NotImplementedError(
+        "jax_ane has first derivatives in reverse mode only (grad, vjp, jacrev). For jvp, jacfwd, hessian or a "
+        "gradient of a gradient, differentiate the plain function: the one that you gave to ane.kernel or "
+        "ane.offload, `x @ w` for ane.matmul, or the model with offload=False."
+    )
+
+
+def define(
+    name: str, call: Callable[..., Any], avals: Callable[..., Any], batch: Callable[..., Any]
+) -> jax_internals.Primitive:
+    """A primitive that lowers to `call`. `batch` takes the size, the arguments with mapped axes first, and a mask."""
+    primitive = jax_internals.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(avals)
+
+    @partial(jax.jit, static_argnums=0)
+    def eagerly(params: tuple, *args: Any) -> Any:
+        return primitive.bind(*args, **dict(params))
+
+    def impl(*args: Any, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return eagerly(tuple(params.items()), *args)
+
+    def batcher(axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+        if all(dim is None for dim in dims):
+            results = primitive.bind(*args, **params)
+            return results, [None] * len(results)
+        args = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
+        return batch(axis.size, args, tuple(dim is not None for dim in dims), **params)
+
+    def elsewhere(*_: Any, **__: Any) -> Any:
+        raise NotImplementedError(
+            "jax_ane's calls exist on JAX's CPU backend only. Set JAX_PLATFORMS=cpu, or run this function inside "
+            "`with jax.default_device(jax.devices('cpu')[0]):` with its arrays on that device."
+        )
+
+    primitive.def_impl(impl)
+    jax_internals.batching.fancy_primitive_batchers[primitive] = batcher
+    jax_internals.ad.primitive_jvps[primitive] = only_reverse_mode
+    jax_internals.mlir.register_lowering(primitive, elsewhere)
+    jax_internals.mlir.register_lowering(
+        primitive, jax_internals.mlir.lower_fun(call, multiple_results=True), platform="cpu"
+    )
+    return primitive
+
+
+def _ffi(target: str, results: Any, operands: Sequence[Any], **attributes: Any) -> Any:
+    native.register()
+    return jax.ffi.ffi_call(target, results)(*operands, **attributes)
+
+
+def _like(aval: Any, shape: Sequence[int], dtype: Any) -> Any:
+    """An abstract array that varies over the same `shard_map` axes as `aval`."""
+    sharding = aval.sharding.update(spec=jax.sharding.PartitionSpec())
+    return aval.update(shape=tuple(shape), dtype=np.dtype(dtype), weak_type=False, sharding=sharding)
+
+
+def _stageable(x: Any) -> Any:
+    return x if x.dtype in _STAGED_DTYPES else x.astype(jnp.float32)
+
+
+stage_p = define(
+    "ane_stage",
+    lambda w, layout: [_ffi("jax_ane_stage", _TICKET, [_stageable(w)], layout=np.asarray(layout, np.int64))],
+    lambda w, layout: [_like(w, _TICKET.shape, _TICKET.dtype)],
+    # Mapped weights have another layout, and the kernel's own call stages them.
+    lambda size, args, mapped, layout: ([_NO_TICKET], [None]),
+)
+
+
+def layouts(kernel: Kernel) -> dict[int, tuple[int, ...]]:
+    """How to stage each weight that the forward program reads, by its index among the kernel's inputs."""
+    result = compiled(kernel)
+    return {i: tuple(result.layout(x)) for i, x in zip(result.programs[0].weights, result.programs[0].phase.weights)}
+
+
+def stage(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
+    """Returns a ticket for each of the kernel's weights."""
+    layout = layouts(kernel)
+    weights = [i for i, is_weight in enumerate(kernel.is_weight) if is_weight]
+    return [stage_p.bind(args[i], layout=layout[i])[0] if i in layout else _NO_TICKET for i in weights]
+
+
+def _forward_call(kernel: Kernel, args: Sequence[Any]) -> tuple[list[Any], dict[str, str]]:
+    """The operands and attributes of the forward call, from the kernel's inputs followed by its tickets."""
+    result = compiled(kernel)
+    program = result.programs[0]
+    tickets = dict(zip(np.flatnonzero(kernel.is_weight), args[len(kernel.is_weight) :]))
+    operands = [_stageable(args[i]) for i in program.operands + program.weights] + [tickets[i] for i in program.weights]
+    return operands, {"key": result.key, "name": kernel.name, "plan": result.plan, "forward_mil": program.mil}
+
+
+def _forward(*args: Any, kernel: Kernel) -> list[Any]:
+    operands, attributes = _forward_call(kernel, args)
+    outputs = kernel.function.outputs[: kernel.num_outputs]
+    types = [jax.ShapeDtypeStruct(y.shape, jnp.float32) for y in outputs] + [_TICKET] * bool(kernel.is_tap)
+    results = _ffi("jax_ane_forward", types, operands, **attributes)
+    tape = results[-1] if kernel.is_tap else jnp.asarray(_NO_TICKET)
+    return [x.astype(y.aval.dtype) for x, y in zip(results, outputs)] + [tape]
+
+
+def _forward_avals(*_: Any, kernel: Kernel) -> list[Any]:
+    compiled(kernel)  # Whatever cannot be lowered is reported while tracing.
+    avals = [y.aval for y in kernel.function.outputs[: kernel.num_outputs]]
+    return [*avals, _like(avals[0], _TICKET.shape, _TICKET.dtype)]
+
+
+@lru_cache(maxsize=512)
+def _map_kernel(kernel: Kernel, mapped: tuple[bool, ...], size: int) -> Kernel:
+    """The mapped axis folds into the tokens. Cotangents count as mapped, so both passes arrive at the same kernel."""
+    mapped = mapped[: len(kernel.is_weight)] + (True,) * (len(kernel.function.inputs) - len(kernel.is_weight))
+    return replace(kernel, function=map_function(kernel.function, mapped, size))
+
+
+def _batch_forward(size: int, args: list[Any], mapped: tuple[bool, ...], kernel: Kernel) -> tuple[list, list]:
+    return forward_p.bind(*args, kernel=_map_kernel(kernel, mapped, size)), [0] * kernel.num_outputs + [None]
+
+
+# Arguments: the kernel's inputs, and a ticket for each weight. Results: its outputs, and the tape's ticket.
+forward_p = define("ane_forward", _forward, _forward_avals, _batch_forward)
+
+
+def _drop_unused_tape(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    kernel = eqn.params["kernel"]
+    return [True] * len(eqn.invars), eqn if used[-1] else eqn.replace(params={"kernel": kernel.forward_only()})
+
+
+jax_internals.register_dce_rule(forward_p, _drop_unused_tape)
+
+
+def _first_cotangent(kernel: Kernel) -> int:
+    return len(kernel.is_weight) + sum(kernel.is_weight) + 1
+
+
+def _backward(*args: Any, kernel: Kernel) -> list[Any]:
+    operands, attributes = _forward_call(kernel, args)
+    program, first = compiled(kernel).programs[1], _first_cotangent(kernel)
+    inputs = [*args[: len(kernel.is_weight)], *args[first:]]
+    operands += [args[first - 1], *(_stageable(inputs[i]) for i in program.operands)]
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in _backward_avals(kernel=kernel)[: len(kernel.is_tap)]]
+    types.append(jax.ShapeDtypeStruct((len(types),), jnp.float32))
+    *results, factors = _ffi("jax_ane_backward", types, operands, **attributes, backward_mil=program.mil)
+    return [*results, *jnp.unstack(factors)]
+
+
+def _backward_avals(*_: Any, kernel: Kernel) -> list[Any]:
+    avals = [y.aval for y in kernel.function.outputs[kernel.num_outputs :]]
+    results = [_like(x, x.shape, jnp.float16 if tap else jnp.float32) for x, tap in zip(avals, kernel.is_tap)]
+    return results + [_like(x, (), jnp.float32) for x in avals]
+
+
+def _with_axis(x: Any, is_mapped: bool, size: int) -> Any:
+    return x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))
+
+
+def _batch_backward(size: int, args: list[Any], mapped: tuple[bool, ...], kernel: Kernel) -> tuple[list, list]:
+    first = _first_cotangent(kernel)
+    cotangents = [_with_axis(x, m, size) for x, m in zip(args[first:], mapped[first:])]
+    results = backward_p.bind(*args[:first], *cotangents, kernel=_map_kernel(kernel, mapped, size))
+    return results, [0] * len(kernel.is_tap) + [None] * len(kernel.is_tap)
+
+
+# Arguments: those of forward_p, the tape's ticket, and the cotangents. Results: the backward results and factors.
+backward_p = define("ane_backward", _backward, _backward_avals, _batch_backward)
+
+
+def _product_shape(a: Any, b: Any, summed_first: tuple[bool, bool]) -> tuple[int, ...]:
+    return (*a.shape[:-2], *(x.shape[-1 if first else -2] for x, first in zip((a, b), summed_first)))
+
+
+def _weight_grad(a: Any, b: Any, factor: Any, summed_first: tuple[bool, bool]) -> list[Any]:
+    shape = _product_shape(a, b, summed_first)
+    result = jax.ShapeDtypeStruct((math.prod(shape[:-2]), *shape[-2:]), jnp.float32)
+    operands = [a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:]), factor]
+    product = _ffi("jax_ane_weight_grad", result, operands, a_is_km=summed_first[0], b_is_kn=summed_first[1])
+    return [product.reshape(shape)]
+
+
+def _batch_weight_grad(size: int, args: list[Any], mapped: tuple[bool, ...], summed_first: tuple) -> tuple[list, list]:
+    a, b = (_with_axis(x, m, size) for x, m in zip(args[:2], mapped))
+    [product] = weight_grad_p.bind(a, b, jnp.float32(1) if mapped[2] else args[2], summed_first=summed_first)
+    return [jax.vmap(jnp.multiply)(product, args[2]) if mapped[2] else product], [0]
+
+
+weight_grad_p = define(
+    "ane_weight_grad",
+    _weight_grad,
+    lambda a, b, factor, summed_first: [_like(a, _product_shape(a, b, summed_first), jnp.float32)],
+    _batch_weight_grad,
+)
+
+
+def weight_grad(a: Any, b: Any, factor: Any, dimension_numbers: tuple) -> Any:
+    """`factor * dot_general(a, b)` in float32, through BLAS. Taps come in float16."""
+    summed = list(zip(*sorted(zip(*dimension_numbers[0])))) or [(), ()]
+    matrices, summed_first, shape = [], [], [a.shape[i] for i in dimension_numbers[1][0]]
+    for x, axes, batch in zip((a, b), summed, dimension_numbers[1]):
+        free = tuple(i for i in range(x.ndim) if i not in (*axes, *batch))
+        groups = (free, axes) if x.ndim - 1 in axes else (axes, free)
+        summed_first.append(groups[0] is axes)
+        shape += [x.shape[i] for i in free]
+        sizes = [math.prod(x.shape[i] for i in group) for group in (batch, *groups)]
+        x = x.transpose(*batch, *groups[0], *groups[1]).reshape(sizes)
+        matrices.append(x if x.dtype == jnp.float16 else x.astype(jnp.float32))
+    return weight_grad_p.bind(*matrices, factor, summed_first=tuple(summed_first))[0].reshape(shape)

@@ -1,0 +1,151 @@
+"""Orders the custom calls so that the host's work stays off the device's path.
+
+XLA reuses the buffer of a dW operand as soon as it can, which makes the next backward call wait for that product.
+A later call that reads the operand puts off the reuse, and the products then run beside the device.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jax_ane.compiler import jax_internals
+from jax_ane.compiler.frontend.function import Call, Expr, Function, Values, flatten, prune, trace
+from jax_ane.compiler.frontend.kernel import map_function
+from jax_ane.transforms import calls
+from jax_ane.transforms.region import region_p, reverse_mode_rule
+
+_LEAST_LAG = 32  # How many products may fall behind the device: this, or a third of them. Their operands take memory.
+
+
+def run_scheduled(function: Function, args: Sequence[Any]) -> list[Any]:
+    """Evaluates the function. If it is differentiated later, its backward pass is scheduled too."""
+    if any(call.primitive is region_p for call in function.calls) and not any(c.has_effects for c in function.calls):
+        return scope_p.bind(*args, function=function)
+    return _evaluate(function, *args)
+
+
+def _evaluate(function: Function, *args: Any) -> list[Any]:
+    values = Values(zip(function.inputs, args))
+    products: list[Call] = []
+    postponed: list[Call] = []
+    awaited: set[Expr] = set()
+
+    lag = max(_LEAST_LAG, sum(call.primitive is calls.weight_grad_p for call in function.calls) // 3)
+
+    def release(pairs: list[tuple[Call, Call]]) -> None:
+        """Lets XLA reuse the operands of each first product, once the backward call behind the second has ended."""
+        arrays = [values[x] for call, later in pairs for x in (*call.results, *call.operands, later.operands[-1])]
+        values.update(zip((call.results[0] for call, _ in pairs), join_p.bind(*arrays)))
+
+    def join() -> None:
+        if len(products) > 1:
+            release([(call, call) for call in products])
+        for call in postponed:
+            _run(call, values)
+        for collection in (products, postponed, awaited):
+            collection.clear()
+
+    for call in function.calls:
+        if not awaited.isdisjoint(call.operands):
+            if not (call.has_effects or call.primitive in _AWAITS_PRODUCTS):
+                postponed.append(call)
+                awaited.update(call.results)
+                continue
+            join()
+        _run(call, values)
+        if call.primitive is calls.weight_grad_p and not _is_joined(function, call):
+            products.append(call)
+            awaited.update(call.results)
+            if len(products) > lag:
+                release([(products.pop(0), call)])
+    join()
+    return [values[y] for y in function.outputs]
+
+
+def _is_joined(function: Function, product: Call) -> bool:
+    return any(user and user.primitive is join_p for user in function.users[product.results[0]])
+
+
+def _run(call: Call, values: Values) -> None:
+    """Runs a call. A scan's body is scheduled too, and the weights that the scan leaves alone are staged before it."""
+    if call.op != "scan":
+        return values.run(call)
+    (body, captured), (num_consts, num_carry) = flatten(call.params["jaxpr"]), jax_internals.scan_counts(call.params)
+    if not any(c.primitive in (calls.stage_p, calls.weight_grad_p) for c in body.calls):
+        return values.run(call)
+    operands = [values[x] for x in call.operands]
+    changing = body.inputs[num_consts : len(operands)]
+    outside = Values(zip(body.inputs[:num_consts] + body.inputs[len(operands) :], operands[:num_consts] + captured))
+    varying = set(changing)
+    for inner in body.calls:
+        if inner.has_effects or not varying.isdisjoint(inner.operands):
+            varying.update(inner.results)
+    tickets = [c.results[0] for c in body.calls if c.primitive is calls.stage_p and c.results[0] not in varying]
+    hoisted = dict.fromkeys(prune((c for c in body.calls if not c.has_effects), tickets))
+    for inner in hoisted:
+        outside.run(inner)
+    rest = Function([*outside, *changing], [c for c in body.calls if c not in hoisted], body.outputs)
+
+    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        outputs = _evaluate(rest, *outside.values(), *carry, *xs)
+        return outputs[:num_carry], outputs[num_carry:]
+
+    options = {key: call.params[key] for key in ("length", "reverse", "unroll")}
+    with call.context():
+        carry, ys = jax.lax.scan(step, operands[num_consts:][:num_carry], operands[num_consts + num_carry :], **options)
+    values.update(zip(call.results, carry + ys, strict=True))
+
+
+_GROUP = 5  # A product, its three operands, and a value to wait for.
+
+
+def _join(*args: Any) -> list[Any]:
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args[::_GROUP]]
+    aliases = {_GROUP * i: i for i in range(len(types))}
+    return list(jax.ffi.ffi_call("jax_ane_join", types, input_output_aliases=aliases)(*args))
+
+
+def _drop_unused_products(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    used_inputs = [is_used for is_used in used for _ in range(_GROUP)]
+    keep = lambda variables, mask: [v for v, is_used in zip(variables, mask) if is_used]
+    smaller = eqn.replace(invars=keep(eqn.invars, used_inputs), outvars=keep(eqn.outvars, used))
+    return used_inputs, smaller if any(used) else None
+
+
+join_p: jax_internals.Primitive = calls.define(
+    "ane_join",
+    _join,
+    lambda *avals: list(avals[::_GROUP]),
+    lambda size, args, mapped: (join_p.bind(*args), [0 if m else None for m in mapped[::_GROUP]]),
+)
+jax_internals.register_dce_rule(join_p, _drop_unused_products)
+_AWAITS_PRODUCTS = (region_p, join_p, calls.forward_p, calls.backward_p, calls.weight_grad_p)
+
+
+def _batch_scope(size: int, args: list[Any], mapped: tuple[bool, ...], function: Function) -> tuple[list, list]:
+    return scope_p.bind(*args, function=map_function(function, mapped, size)), [0] * len(function.outputs)
+
+
+def _scope_passes(perturbed: tuple[bool, ...], function: Function) -> tuple[Callable, Callable]:
+    def forward(args: list[Any]) -> tuple[list[Any], Any]:
+        pull_back, outputs = function.vjp(args, perturbed)
+        return outputs, pull_back
+
+    def backward(pull_back: Any, cotangents: list[Any]) -> list[Any]:
+        residuals, structure = jax.tree.flatten(pull_back)
+        flat = lambda *xs: jax.tree.unflatten(structure, xs[: len(residuals)])(list(xs[len(residuals) :]))
+        transposed, captured = trace(flat, residuals + cotangents)
+        return _evaluate(transposed, *residuals, *cotangents, *captured)
+
+    return forward, backward
+
+
+# A function with regions in it. Like a region, it stays whole until it is differentiated.
+scope_p = calls.define(
+    "ane_scope",
+    lambda *args, function: _evaluate(function, *args),
+    lambda *_, function: [y.aval for y in function.outputs],
+    _batch_scope,
+)
+jax_internals.ad.primitive_jvps[scope_p] = reverse_mode_rule(_scope_passes)
