@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -159,10 +159,16 @@ class Function:
 
     @cached_property
     def _structure(self) -> tuple[int, tuple[Any, ...]]:
-        number = {x: i for i, x in enumerate([*self.inputs, *(y for call in self.calls for y in call.results)])}
-        name = lambda x: number[x] if x.constant is None else (x.aval, np.asarray(x.constant).tobytes())
-        calls = tuple((c.primitive, tuple(sorted(c.params.items())), tuple(map(name, c.operands))) for c in self.calls)
-        structure = (tuple(self.avals), calls, tuple(map(name, self.outputs)))
+        numbers = {x: i for i, x in enumerate([*self.inputs, *(y for call in self.calls for y in call.results)])}
+
+        def name(x: Expr) -> Hashable:
+            return numbers[x] if x.constant is None else (x.aval, np.asarray(x.constant).tobytes())
+
+        def describe(call: Call) -> Hashable:
+            params = tuple((key, _hashable(call.params[key])) for key in sorted(call.params))
+            return call.primitive, params, tuple(map(name, call.operands))
+
+        structure = (tuple(self.avals), tuple(map(describe, self.calls)), tuple(map(name, self.outputs)))
         return hash(structure), structure
 
     def __hash__(self) -> int:
@@ -170,6 +176,15 @@ class Function:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Function) and self._structure == other._structure
+
+
+def _hashable(parameter: Any) -> Hashable:
+    """A parameter without a hash, such as a `custom_vjp`'s rule, equals only itself. Its call keeps the id in use."""
+    try:
+        hash(parameter)
+    except TypeError:
+        return "object", id(parameter)
+    return parameter
 
 
 def flatten(jaxpr: Any, kept: Collection[str] = RULE_CALLS) -> tuple[Function, list[Any]]:

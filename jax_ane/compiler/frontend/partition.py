@@ -1,6 +1,6 @@
 """Divides a function into regions for the device and calls that stay with XLA."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,11 +47,16 @@ class Dispatch:
 
 
 def extract(
-    function: Function, calls: Sequence[Call], dependences: Dependences, name: str, weight_grads: str
+    function: Function,
+    calls: Sequence[Call],
+    device: Collection[Call],
+    dependences: Dependences,
+    name: str,
+    weight_grads: str,
 ) -> Dispatch:
     """Makes a region of `calls`. It takes over transposes and broadcasts of its operands, to spare the host a copy."""
     inside = set(calls)
-    borrowed = {c: None for call in calls for x in call.operands if x.call not in inside for c in _rearrangements(x)}
+    borrowed = {c: None for call in calls for x in call.operands for c in _rearrangements(x, device)}
     every = [*borrowed, *calls]
     defined = {y for call in every for y in call.results}
     operands = list({x: None for call in every for x in call.operands if x not in defined and x.constant is None})
@@ -60,9 +65,9 @@ def extract(
     return Dispatch(Region(name, Function(operands, every, results), is_weight, weight_grads), operands, results)
 
 
-def _rearrangements(x: Expr) -> list[Call]:
+def _rearrangements(x: Expr, device: Collection[Call]) -> list[Call]:
     chain: list[Call] = []
-    while x.call and x.op in LAYOUT and not obstacle(x.call):
+    while x.call and x.op in LAYOUT and x.call not in device and not obstacle(x.call):
         chain.insert(0, x.call)
         [x] = x.operands
     while chain and chain[0].op in ("copy", "reshape", "squeeze"):  # These cost the host nothing.

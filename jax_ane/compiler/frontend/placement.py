@@ -67,7 +67,7 @@ def fuse_whole(function: Function, inputs: Sequence[Dependence], request: Reques
     if not fused or any(0 in x.shape for x in function.inputs):
         return Placement(function, list(function.calls))
     require_support(fused)
-    dispatch = extract(function, list(fused), dependences, request.name, request.weight_grads)
+    dispatch = extract(function, list(fused), fused, dependences, request.name, request.weight_grads)
     request.compile(primal(dispatch.region))
     return Placement(function, prune([*(c for c in function.calls if c not in fused), dispatch], function.outputs))
 
@@ -115,7 +115,7 @@ class _Placer:
         if call.op in ("add", "sub") and any(self._is_stream(a, b, call) for a, b in permutations(call.operands)):
             return "the residual stream keeps float32"
         if call.op in DERIVATIVE_RULES:
-            region = extract(self.function, [call], self.dependences, self.request.name, "ane").region
+            region = extract(self.function, [call], {call}, self.dependences, self.request.name, "ane").region
             try:
                 kernel, _ = differentiate(region, tuple(x.is_float for x in region.function.inputs))
                 require_support(kernel.function.calls)
@@ -165,7 +165,9 @@ class _Placer:
             return self.dispatches(calls[:_MAX_CALLS]) + self.dispatches(calls[_MAX_CALLS:])
         reason = "its region is too small to repay a dispatch"
         if sum(self.flop[call] for call in calls) >= self.least_flop:
-            dispatch = extract(self.function, calls, self.dependences, self.request.name, self.request.weight_grads)
+            dispatch = extract(
+                self.function, calls, self.device, self.dependences, self.request.name, self.request.weight_grads
+            )
             try:
                 self.request.compile(primal(dispatch.region))
                 return [dispatch]
