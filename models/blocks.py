@@ -4,8 +4,7 @@ Legend: B batch, T sequence, D width, V vocabulary, K key/value heads, G query h
 """
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,40 +25,50 @@ class Past(NamedTuple):
     bias: jax.Array  # [S]: 0 where there is a token, and elsewhere `HIDDEN` or less.
 
 
-def attention(config: Config, w: Params, x: jax.Array) -> jax.Array:
-    """The causal self-attention branch, from its norm to its output projection: [B, T, D] -> [B, T, D]."""
-    length = x.shape[1]
-    q, k, v = _heads(config, w, x, *rope_tables(config, length), quarter_turn(config.head_dim))
-    return _mix(config, w, q, k, v, jnp.tri(length, dtype=bool))
+class Positions(NamedTuple):
+    """Where T tokens stand in their sequence."""
+
+    cos: ArrayLike  # [T, 1, E], their rows of `rope_tables`.
+    sin: ArrayLike
+    visible: ArrayLike  # [T, T], which of them each one sees.
 
 
-def attention_after(
-    config: Config, state: tuple[Params, jax.Array, Past], x: jax.Array, rope: Sequence[jax.Array], causal: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`attention` for tokens that follow earlier ones.
+def attention(
+    config: Config,
+    w: Params,
+    x: jax.Array,
+    positions: Positions | None = None,
+    past: Past | None = None,
+    turn: ArrayLike | None = None,
+) -> Any:
+    """The causal self-attention branch, from its norm to its output projection.
 
     Args:
-      state: all that can stay on the device between calls: the weights, `quarter_turn` and the earlier tokens.
       x: [B, T, D].
-      rope: these tokens' rows of `rope_tables`.
-      causal: [T, T], which of these tokens each one sees.
+      positions: where these tokens stand. By default they start the sequence.
+      past: earlier tokens, which all of these see.
+      turn: a copy of `quarter_turn` that stays on the device between calls.
 
     Returns:
-      The branch, [B, T, D], and the keys and the values of these tokens, each [B, K, T, E].
+      The branch, [B, T, D]. With a `past`, also the keys and the values to add to it, each [B, K, T, E].
     """
-    w, turn, past = state
-    (batch, length, _), (capacity, width) = x.shape, past.keys.shape[2:]
-    q, k, v = (jnp.moveaxis(heads, 1, 2) for heads in _heads(config, w, x, rope[0], rope[1], turn))
-    q = q.reshape(batch, config.n_kv_heads, -1, length, config.head_dim) * config.head_dim**-0.5
+    batch, length = x.shape[:2]
+    cos, sin, visible = positions or Positions(*rope_tables(config, length), jnp.tri(length, dtype=bool))
+    q, k, v = _heads(config, w, x, cos, sin, quarter_turn(config.head_dim) if turn is None else turn)
+    q = q.reshape(batch, length, config.n_kv_heads, -1, config.head_dim) * config.head_dim**-0.5
+    q = jnp.moveaxis(q, 1, 3)  # In this order of axes neither product's [T, S] side needs a transpose.
+
     # The past goes straight into products of its own: joining it to the new rows, or cutting it, would copy it.
-    padded = jnp.pad(q, [(0, 0)] * 4 + [(0, width - config.head_dim)])
-    padded = padded.ravel().reshape(padded.shape)  # Row-major queries give rows of scores, which is how the bias lies.
-    old = jnp.einsum("bkgte,bkse->bkgts", padded, past.keys) + past.bias
-    new = jnp.where(causal, jnp.einsum("bkgte,bkse->bkgts", q, k), HIDDEN)
-    old, new = jnp.split(jax.nn.softmax(jnp.concatenate([old, new], axis=-1), axis=-1), [capacity], axis=-1)
-    mixed = jnp.einsum("bkgts,bkse->bkgte", old, past.values)[..., : config.head_dim]
-    mixed += jnp.einsum("bkgts,bkse->bkgte", new, v)
-    return jnp.moveaxis(mixed, 3, 1).reshape(batch, length, -1) @ w["wo"], k, v
+    scores = jnp.where(visible, jnp.einsum("bkgte,bske->bkgts", q, k), -jnp.inf if past is None else HIDDEN)
+    if past is not None:
+        scores = jnp.concatenate([_past_scores(q, past), scores], axis=-1)
+    probabilities = jax.nn.softmax(scores, axis=-1)
+    mixed = jnp.einsum("bkgts,bske->bkgte", probabilities[..., -length:], v)
+    if past is not None:
+        mixed += jnp.einsum("bkgts,bkse->bkgte", probabilities[..., :-length], past.values)[..., : config.head_dim]
+
+    branch = jnp.moveaxis(mixed, 3, 1).reshape(batch, length, -1) @ w["wo"]
+    return branch if past is None else (branch, jnp.moveaxis(k, 1, 2), jnp.moveaxis(v, 1, 2))
 
 
 def _heads(
@@ -76,15 +85,11 @@ def _heads(
     return _rope(q, cos, sin, turn), _rope(k, cos, sin, turn), v
 
 
-def _mix(config: Config, w: Params, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax.Array:
-    """Lets each of T queries average the S values that the [T, S] mask shows it, and projects to [B, T, D]."""
-    batch, length = q.shape[:2]
-    q = q.reshape(batch, length, config.n_kv_heads, -1, config.head_dim) * config.head_dim**-0.5
-    # In this order of axes neither product's [T, S] side needs a transpose.
-    scores = jnp.einsum("bkgte,bske->bkgts", jnp.moveaxis(q, 1, 3), k)
-    probabilities = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf), axis=-1)
-    mixed = jnp.moveaxis(jnp.einsum("bkgts,bske->bkgte", probabilities, v), 3, 1)
-    return mixed.reshape(batch, length, -1) @ w["wo"]
+def _past_scores(q: jax.Array, past: Past) -> jax.Array:
+    """How much each of the [B, K, G, T, E] queries attends to each earlier token: [B, K, G, T, S]."""
+    padded = jnp.pad(q, [(0, 0)] * 4 + [(0, past.keys.shape[-1] - q.shape[-1])])
+    padded = padded.ravel().reshape(padded.shape)  # Row-major queries give rows of scores, which is how the bias lies.
+    return jnp.einsum("bkgte,bkse->bkgts", padded, past.keys) + past.bias
 
 
 def feed_forward(config: Config, w: Params, x: jax.Array) -> jax.Array:

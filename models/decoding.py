@@ -16,7 +16,7 @@ from jax_ane.models import blocks
 from jax_ane.models.cache import Cache, PlainCache, Rows, SurfaceCache
 from jax_ane.models.config import Config
 from jax_ane.models.params import Params
-from jax_ane.models.transformer import head_params, placer
+from jax_ane.models.transformer import head_params, layer, placer
 
 CHUNK = 64  # Prompts are read this many tokens at a time. It divides every capacity.
 
@@ -77,7 +77,7 @@ def _run_layers(
     x, start, rows = _embed(params["embedding"], tokens.astype(np.int32)), np.int32(cache.length), []
     turn = _quarter_turn(config.head_dim, _device(params))
     for weights, past in zip(params["layers"], cache.past(_device(params))):
-        x, *new = _layer(config, offload, weights, turn, past, x, start)
+        x, new = _layer_at(config, offload, weights, turn, past, x, start)
         rows.append(new)
     return x, rows
 
@@ -88,17 +88,14 @@ def _embed(embedding: jax.Array, tokens: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames=("config", "offload"))
-def _layer(
+def _layer_at(
     config: Config, offload: bool, weights: Params, turn: jax.Array, past: blocks.Past, x: jax.Array, start: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    tables = blocks.rope_tables(config, past.bias.size)
-    rope = [jax.lax.dynamic_slice_in_dim(table, start, x.shape[1]) for table in tables]
-    place = placer(config, offload)
-    attend, feed_forward = place(blocks.attention_after), place(blocks.feed_forward)
-    branch, keys, values = attend((weights["attention"], turn, past), x, rope, np.tri(x.shape[1], dtype=bool))
-    x = x + config.residual_scale * branch
-    x = x + config.residual_scale * feed_forward(weights["feed_forward"], x)
-    return x, keys, values
+) -> tuple[jax.Array, list[jax.Array]]:
+    """`layer` for tokens that follow the first `start`."""
+    length, tables = x.shape[1], blocks.rope_tables(config, past.bias.size)
+    cos, sin = (jax.lax.dynamic_slice_in_dim(table, start, length) for table in tables)
+    positions = blocks.Positions(cos, sin, np.tri(length, dtype=bool))
+    return layer(config, placer(config, offload), weights, x, positions, past, turn)
 
 
 @functools.partial(jax.jit, static_argnames=("config", "offload"))

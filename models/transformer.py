@@ -20,6 +20,7 @@ from jax_ane.models.params import Params, check_params
 
 WeightGrads = Literal["cpu", "ane"]
 Block = Callable[..., Any]
+Place = Callable[..., Block]
 
 
 def forward(
@@ -107,23 +108,45 @@ def head_params(config: Config, params: Params) -> Params:
     return {"norm": params["final_norm"], "rows": params["embedding" if config.tied_classifier else "classifier"]}
 
 
-def placer(config: Config, offload: bool, weight_grads: WeightGrads = "cpu") -> Callable[[Block], Block]:
-    """Returns a function that binds a block to its configuration, as a kernel or in plain JAX."""
+def placer(config: Config, offload: bool, weight_grads: WeightGrads = "cpu") -> Place:
+    """Returns a function that binds a block to its configuration, as a kernel or in plain JAX.
 
-    def place(block: Block) -> Block:
-        bound = functools.partial(block, config)
+    Arrays that it binds by keyword count as weights, so they can stay on the device between calls.
+    """
+
+    def place(block: Block, **held: Any) -> Block:
+        bound = functools.partial(block, config, **held)
         return ane.kernel(bound, weight_grads=weight_grads) if offload else bound
 
     return place
 
 
-def _hidden(config: Config, params: Params, ids: jax.Array, place: Callable[[Block], Block]) -> jax.Array:
+def layer(
+    config: Config,
+    place: Place,
+    weights: Params,
+    x: jax.Array,
+    positions: blocks.Positions | None = None,
+    past: blocks.Past | None = None,
+    turn: jax.Array | None = None,
+) -> tuple[jax.Array, list[jax.Array]]:
+    """One layer, for training and decoding alike. The last three arguments are those of `blocks.attention`.
+
+    Returns:
+      The [B, T, D] residual stream, and the keys and the values to add to `past`, if there is one.
+    """
+    attended = place(blocks.attention, past=past, turn=turn)(weights["attention"], x, positions)
+    branch, *rows = [attended] if past is None else attended
+    x = x + config.residual_scale * branch
+    x = x + config.residual_scale * place(blocks.feed_forward)(weights["feed_forward"], x)
+    return x, rows
+
+
+def _hidden(config: Config, params: Params, ids: jax.Array, place: Place) -> jax.Array:
     """The residual stream after the last layer: [B, T] -> [B, T, D]."""
-    attention, feed_forward = place(blocks.attention), place(blocks.feed_forward)
     x = jnp.asarray(params["embedding"]).at[ids].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
-    for layer in params["layers"]:
-        x = x + config.residual_scale * attention(layer["attention"], x)
-        x = x + config.residual_scale * feed_forward(layer["feed_forward"], x)
+    for weights in params["layers"]:
+        x, _ = layer(config, place, weights, x)
     return x
 
 
