@@ -1,19 +1,14 @@
 """What the commands print. Results go to standard output; notices and progress go to standard error."""
 
 import contextlib
-import re
 import sys
 from collections.abc import Callable, Iterator
 
 from tqdm import tqdm
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+from jax_ane.printable import printable
+
 _LINES_WHEN_PIPED = 10
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a path or a generated sample cannot drive the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def result(text: str, end: str = "\n") -> None:

@@ -16,10 +16,10 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widget import Widget
 
-from jax_ane.cli.terminal import printable
 from jax_ane.dashboard import figures, power
 from jax_ane.dashboard.history import History
 from jax_ane.dashboard.plots import Plot, Series, Summary
+from jax_ane.printable import printable
 
 _REFRESH_SECONDS = 1
 _FIGURES_WIDTH, _FIGURES_HEIGHT = 30, 12
