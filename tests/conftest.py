@@ -25,6 +25,9 @@ _QUICK_COMPILES = ["--xla_backend_optimization_level=0"]
 _QUICK_COMPILES += ["--xla_cpu_use_fusion_emitters=false"] * (importlib.metadata.version("jaxlib") == "0.10.2")
 os.environ.setdefault("XLA_FLAGS", " ".join(_QUICK_COMPILES))
 
+# A fault of the compiler's own is an error in subprocesses too, as pyproject.toml makes it here.
+os.environ["PYTHONWARNINGS"] = "error:jax_ane's compiler failed"
+
 # A shell's background jobs ignore Ctrl-C, and would pass that on to the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

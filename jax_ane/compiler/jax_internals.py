@@ -23,10 +23,12 @@ __all__ = [
     "batching",
     "eval_context",
     "jaxprs_in_params",
+    "mapped_copies",
     "mlir",
     "open_jaxpr",
     "register_dce_rule",
     "scan_counts",
+    "scope_names",
     "source_info_util",
     "use_gloo_at",
     "vary_like",
@@ -53,6 +55,24 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+def scope_names(eqn: Any) -> list[str]:
+    """The very objects that were given to the `jax.named_scope`s around an equation, outermost first."""
+    return [entry.name for entry in eqn.source_info.name_stack.stack]
+
+
+def mapped_copies(x: Any) -> int:
+    """How many values the `vmap`s around a tracer make of it, as far as no `jit` or loop lies in between."""
+    copies = 1
+    while isinstance(x, Tracer):
+        if not hasattr(x, "batch_dim"):
+            x = getattr(x, "primal", None)
+            continue
+        if isinstance(x.batch_dim, int):
+            copies *= x.val.shape[x.batch_dim]
+        x = x.val
+    return copies
 
 
 def vary_like(x: Any, aval: ShapedArray) -> Any:

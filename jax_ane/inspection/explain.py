@@ -1,20 +1,21 @@
 """What a function asks of the device and of the CPU, counted from its jaxpr. Nothing runs."""
 
 import math
-import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from jax_ane.compiler import jax_internals
+from jax_ane.compiler.frontend.cost import product_flop, total_flop
 from jax_ane.compiler.frontend.function import Call, Function, flatten, prune
 from jax_ane.compiler.frontend.kernel import Kernel, primal
-from jax_ane.compiler.frontend.placement import product_flop
 from jax_ane.inspection import projection
 from jax_ane.tables import Report, Table
 from jax_ane.transforms import calls
-from jax_ane.transforms.api import REASON_SCOPE, offload
+from jax_ane.transforms.api import offload
+from jax_ane.transforms.offloading import offload_p, place
+from jax_ane.transforms.reasons import reason_of
 from jax_ane.transforms.region import region_p
 from jax_ane.transforms.schedule import scope_p
 from jax_ane.transforms.tracing import trace_call
@@ -124,7 +125,9 @@ class _Counter:
         staged: Counter[Any] = Counter()  # XLA merges equal staging calls.
         for call in function.calls:
             self.saw_jax_ane |= call.op.startswith("ane_")
-            if call.primitive is scope_p:
+            if call.primitive is offload_p:
+                self.count(place(call.params["unplaced"]).function, times)
+            elif call.primitive is scope_p:
                 self.count(call.params["function"], times)
             elif call.primitive is region_p:
                 kernel = primal(call.params["region"])
@@ -150,8 +153,8 @@ class _Counter:
         transfers = program.phase.operands + program.phase.results
         self.report.activation_bytes += times * size(slot for x in transfers for slot, _ in x.windows)
         if program.mil and program.mil not in self._programs:
-            forward_flop = _flop(prune(function.calls, function.outputs[: kernel.num_outputs]))
-            flop = _flop(function.calls) - forward_flop if phase else forward_flop
+            forward_flop = total_flop(prune(function.calls, function.outputs[: kernel.num_outputs]))
+            flop = total_flop(function.calls) - forward_flop if phase else forward_flop
             size_bytes = size(program.phase.inputs + program.phase.outputs)
             entry = ProgramReport(kernel.name, ("forward", "backward")[phase], program.mil, flop, size_bytes)
             self._programs[program.mil] = entry
@@ -165,17 +168,14 @@ class _Counter:
             self.count(flatten(body)[0], times * (call.params["length"] if call.op == "scan" else 1))
         flop = 0 if bodies else times * product_flop(call)
         self.report.cpu_flop += flop
-        noted = re.search(re.escape(REASON_SCOPE) + "(.*?)]", str(call.eqn.source_info.name_stack))
-        self.saw_jax_ane |= bool(noted)
-        if noted or flop:
-            key = call.location, noted[1] if noted else "it lies outside ane.offload and ane.kernel"
+        reason = reason_of(call)
+        self.saw_jax_ane |= bool(reason)
+        if reason or flop:
+            key = call.location, reason or "it lies outside ane.offload and ane.kernel"
             if key not in self._left:
                 self._left[key] = LeftBehind(*key)
                 self.report.left_behind.append(self._left[key])
             entry = self._left[key]
             entry.flop += flop
-            entry.operations += [call.op] * (call.op not in entry.operations)
-
-
-def _flop(calls: Sequence[Call]) -> int:
-    return sum(map(product_flop, calls))
+            if call.op not in entry.operations:
+                entry.operations.append(call.op)

@@ -1,6 +1,5 @@
 """The ways to put a computation on the Neural Engine."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -8,20 +7,19 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
-from jax_ane.compiler import jax_internals
-from jax_ane.compiler.frontend.function import Call, Function, Values, trace
-from jax_ane.compiler.frontend.partition import Dependence, Dispatch
-from jax_ane.compiler.frontend.placement import Placement, Request, fuse_whole, offload_parts
+from jax_ane.compiler.frontend.function import remember
+from jax_ane.compiler.frontend.partition import Request
+from jax_ane.compiler.frontend.placement import fuse_whole
 from jax_ane.compiler.ir.graph import UnsupportedError
 from jax_ane.transforms import calls
-from jax_ane.transforms.region import region_p
+from jax_ane.transforms.offloading import run_offloaded
+from jax_ane.transforms.placed import run_placed
 from jax_ane.transforms.schedule import run_scheduled
 from jax_ane.transforms.tracing import trace_call
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Calls that stay with XLA carry the reason in their name stack, where `explain` and profilers find it.
-REASON_SCOPE = "on_cpu["
+_fused = remember(fuse_whole)
 
 
 def matmul(x: Any, w: Any) -> jax.Array:
@@ -56,7 +54,18 @@ def kernel(fn: F, weight_grads: str = "cpu") -> F:
       A function with the same arguments and results, for use under `jit`, `grad` and `vmap`. Calling it raises
       NotImplementedError, with source lines, if the engine cannot run some operation of `fn`.
     """
-    return _transform(fn, weight_grads, whole=True)
+    request = _request(fn, weight_grads, is_optional=False)
+
+    @functools.wraps(fn, updated=())
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        traced = trace_call(fn, args, kwargs, keep_checkpoints=False)
+        try:
+            return traced.finish(run_placed(_fused(traced.function, traced.dependences, request), *traced.arrays))
+        except UnsupportedError as error:
+            remedy = "Move these out of the kernel, or use ane.offload, which leaves them to XLA."
+            raise UnsupportedError(f"The Neural Engine cannot run kernel {request.name!r}:{error}\n{remedy}") from None
+
+    return cast(F, fused)
 
 
 def offload(fn: F, weight_grads: str = "cpu") -> F:
@@ -73,7 +82,14 @@ def offload(fn: F, weight_grads: str = "cpu") -> F:
     Returns:
       A function with the same arguments and results, for use under `jit`, `grad`, `vmap` and `shard_map`.
     """
-    return _transform(fn, weight_grads, whole=False)
+    request = _request(fn, weight_grads, is_optional=True)
+
+    @functools.wraps(fn, updated=())
+    def offloaded(*args: Any, **kwargs: Any) -> Any:
+        traced = trace_call(fn, args, kwargs)
+        return traced.finish(run_offloaded(traced.function, traced.dependences, request, traced.arrays))
+
+    return cast(F, offloaded)
 
 
 def schedule(fn: F) -> F:
@@ -87,63 +103,19 @@ def schedule(fn: F) -> F:
     @functools.wraps(fn, updated=())
     def scheduled(*args: Any, **kwargs: Any) -> Any:
         traced = trace_call(fn, args, kwargs)
-        return traced.rebuild(run_scheduled(traced.function, traced.arrays))
+        return traced.finish(run_scheduled(traced.function, traced.arrays))
 
     return cast(F, scheduled)
 
 
-def _transform(fn: F, weight_grads: str, whole: bool) -> F:
+def _request(fn: Callable[..., Any], weight_grads: str, is_optional: bool) -> Request:
     if not callable(fn):
         raise TypeError(f"Expected a function of (params, *inputs), not {type(fn).__name__}.")
     if weight_grads not in ("cpu", "ane"):
         raise ValueError(f'weight_grads must be "cpu" or "ane", not {weight_grads!r}.')
     named = fn.func if isinstance(fn, functools.partial) else fn
-    request = Request(ascii(getattr(named, "__name__", type(named).__name__))[1:-1], weight_grads, calls.compiled)
-
-    @functools.wraps(fn, updated=())
-    def placed(*args: Any, **kwargs: Any) -> Any:
-        traced = trace_call(fn, args, kwargs, keep_checkpoints=not whole)
-        if not whole:
-            function = _offloaded(traced.function, traced.dependences, request)
-            return traced.rebuild(run_scheduled(function, traced.arrays))
-        try:
-            return traced.rebuild(_run(_fused(traced.function, traced.dependences, request), *traced.arrays))
-        except UnsupportedError as error:
-            remedy = "Move these out of the kernel, or use ane.offload, which leaves them to XLA."
-            raise UnsupportedError(f"The Neural Engine cannot run kernel {request.name!r}:{error}\n{remedy}") from None
-
-    return cast(F, placed)
-
-
-_fused = functools.lru_cache(maxsize=512)(fuse_whole)
-
-
-@functools.lru_cache(maxsize=32)
-def _offloaded(function: Function, inputs: tuple[Dependence, ...], request: Request) -> Function:
-    return trace(functools.partial(_run, offload_parts(function, inputs, request)), function.avals)[0]
-
-
-def _run(placement: Placement, *arrays: Any) -> list[Any]:
-    values = Values(zip(placement.function.inputs, arrays))
-    for step in placement.steps:
-        operands = [values[x] for x in step.operands]
-        if isinstance(step, Dispatch):
-            results = region_p.bind(*operands, region=step.region)
-        elif step in placement.bodies:
-            results = step.bind(*operands, **_placed_bodies(step, *placement.bodies[step]))
-        else:
-            reason = placement.reasons.get(step)
-            with jax.named_scope(f"{REASON_SCOPE}{reason}]") if reason else contextlib.nullcontext():
-                results = step.bind(*operands)
-        values.update(zip(step.results, results))
-    return [values[y] for y in placement.function.outputs]
-
-
-def _placed_bodies(call: Call, parameter: str, bodies: list[Placement]) -> dict[str, Any]:
-    jaxprs = tuple(jax.make_jaxpr(functools.partial(_run, body))(*body.function.avals) for body in bodies)
-    if call.op == "remat2":
-        return {parameter: jax_internals.open_jaxpr(jaxprs[0])[0]}
-    return {parameter: jaxprs if call.op == "cond" else jaxprs[0]}
+    quoted_name = ascii(getattr(named, "__name__", type(named).__name__))
+    return Request(quoted_name[1:-1], weight_grads, calls.compiled, is_optional)
 
 
 def _product(w: jax.Array, x: jax.Array) -> jax.Array:

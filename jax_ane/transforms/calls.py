@@ -7,7 +7,8 @@ call also receives the arrays behind its tickets, so a ticket that has expired c
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import jax
@@ -17,7 +18,10 @@ import numpy as np
 from jax_ane import native
 from jax_ane.compiler import jax_internals
 from jax_ane.compiler.backend.plan import Compiled, compile_kernel
-from jax_ane.compiler.frontend.kernel import Kernel, map_function
+from jax_ane.compiler.frontend.function import remember, with_changed
+from jax_ane.compiler.frontend.kernel import Kernel
+from jax_ane.compiler.frontend.mapping import map_function
+from jax_ane.compiler.frontend.notices import FAULT, PlacementWarning, tell_once, why_it_fails
 
 _TICKET = jax.ShapeDtypeStruct((2,), jnp.uint32)
 _NO_TICKET = np.zeros(2, np.uint32)
@@ -26,6 +30,14 @@ _STAGED_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.bool_)
 
 def compiled(kernel: Kernel) -> Compiled:
     return compile_kernel(kernel, native.device().chip)
+
+
+def refusal(name: str, make_kernel: Callable[[], Kernel], fate: str) -> str | None:
+    """Why a kernel that a transformation has made does not compile, if it does not. The user is told of its `fate`."""
+    reason = why_it_fails(name, lambda: compiled(make_kernel()))
+    if reason and reason != FAULT:
+        tell_once(PlacementWarning(f"A part of {name!r} goes {fate}, because {reason}."))
+    return reason
 
 
 def only_reverse_mode(*_: Any, **__: Any) -> Any:
@@ -37,20 +49,25 @@ def only_reverse_mode(*_: Any, **__: Any) -> Any:
 
 
 def define(
-    name: str, call: Callable[..., Any], avals: Callable[..., Any], batch: Callable[..., Any]
+    name: str,
+    call: Callable[..., Any],
+    avals: Callable[..., Any],
+    batch: Callable[..., Any],
+    on_any_backend: bool = False,
 ) -> jax_internals.Primitive:
     """A primitive that lowers to `call`. `batch` takes the size, the arguments with mapped axes first, and a mask."""
     primitive = jax_internals.Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(avals)
 
-    @partial(jax.jit, static_argnums=0)
-    def eagerly(params: tuple, *args: Any) -> Any:
-        return primitive.bind(*args, **dict(params))
+    @remember
+    def jitted(**params: Any) -> Callable[..., Any]:
+        """JAX drops a function's executables with the function, and never those of a static argument."""
+        return jax.jit(partial(primitive.bind, **params))
 
     def impl(*args: Any, **params: Any) -> Any:
         with jax.disable_jit(False):
-            return eagerly(tuple(params.items()), *args)
+            return jitted(**params)(*args)
 
     def batcher(axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
         if all(dim is None for dim in dims):
@@ -68,16 +85,17 @@ def define(
     primitive.def_impl(impl)
     jax_internals.batching.fancy_primitive_batchers[primitive] = batcher
     jax_internals.ad.primitive_jvps[primitive] = only_reverse_mode
-    jax_internals.mlir.register_lowering(primitive, elsewhere)
-    jax_internals.mlir.register_lowering(
-        primitive, jax_internals.mlir.lower_fun(call, multiple_results=True), platform="cpu"
-    )
+    lowering = jax_internals.mlir.lower_fun(call, multiple_results=True)
+    jax_internals.mlir.register_lowering(primitive, lowering if on_any_backend else elsewhere)
+    jax_internals.mlir.register_lowering(primitive, lowering, platform="cpu")
     return primitive
 
 
-def _ffi(target: str, results: Any, operands: Sequence[Any], **attributes: Any) -> Any:
+def ffi(
+    target: str, results: Any, operands: Sequence[Any], aliases: dict[int, int] | None = None, **attributes: Any
+) -> Any:
     native.register()
-    return jax.ffi.ffi_call(target, results)(*operands, **attributes)
+    return jax.ffi.ffi_call(target, results, input_output_aliases=aliases)(*operands, **attributes)
 
 
 def _like(aval: Any, shape: Sequence[int], dtype: Any) -> Any:
@@ -92,7 +110,7 @@ def _stageable(x: Any) -> Any:
 
 stage_p = define(
     "ane_stage",
-    lambda w, layout: [_ffi("jax_ane_stage", _TICKET, [_stageable(w)], layout=np.asarray(layout, np.int64))],
+    lambda w, layout: [ffi("jax_ane_stage", _TICKET, [_stageable(w)], layout=np.asarray(layout, np.int64))],
     lambda w, layout: [_like(w, _TICKET.shape, _TICKET.dtype)],
     # Mapped weights have another layout, and the kernel's own call stages them.
     lambda size, args, mapped, layout: ([_NO_TICKET], [None]),
@@ -112,7 +130,7 @@ def stage(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
     return [stage_p.bind(args[i], layout=layout[i])[0] if i in layout else _NO_TICKET for i in weights]
 
 
-def _forward_call(kernel: Kernel, args: Sequence[Any]) -> tuple[list[Any], dict[str, str]]:
+def _forward_call(kernel: Kernel, args: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     """The operands and attributes of the forward call, from the kernel's inputs followed by its tickets."""
     result = compiled(kernel)
     program = result.programs[0]
@@ -125,7 +143,7 @@ def _forward(*args: Any, kernel: Kernel) -> list[Any]:
     operands, attributes = _forward_call(kernel, args)
     outputs = kernel.function.outputs[: kernel.num_outputs]
     types = [jax.ShapeDtypeStruct(y.shape, jnp.float32) for y in outputs] + [_TICKET] * bool(kernel.is_tap)
-    results = _ffi("jax_ane_forward", types, operands, **attributes)
+    results = ffi("jax_ane_forward", types, operands, **attributes)
     tape = results[-1] if kernel.is_tap else jnp.asarray(_NO_TICKET)
     return [x.astype(y.aval.dtype) for x, y in zip(results, outputs)] + [tape]
 
@@ -136,15 +154,28 @@ def _forward_avals(*_: Any, kernel: Kernel) -> list[Any]:
     return [*avals, _like(avals[0], _TICKET.shape, _TICKET.dtype)]
 
 
-@lru_cache(maxsize=512)
+@remember
 def _map_kernel(kernel: Kernel, mapped: tuple[bool, ...], size: int) -> Kernel:
     """The mapped axis folds into the tokens. Cotangents count as mapped, so both passes arrive at the same kernel."""
-    mapped = mapped[: len(kernel.is_weight)] + (True,) * (len(kernel.function.inputs) - len(kernel.is_weight))
-    return replace(kernel, function=map_function(kernel.function, mapped, size))
+    num_inputs = len(kernel.is_weight)
+    mapped = mapped[:num_inputs] + (True,) * (len(kernel.function.inputs) - num_inputs)
+    return replace(kernel, function=map_function(kernel.function, mapped, size, every_output=True).function)
+
+
+def _can_map(kernel: Kernel, mapped: tuple[bool, ...], size: int) -> bool:
+    return not refusal(kernel.name, lambda: _map_kernel(kernel, mapped, size), "through vmap one element at a time")
+
+
+def _one_by_one(call: Callable[..., Any], args: list[Any], mapped: tuple[bool, ...]) -> list[Any]:
+    return jax.lax.map(lambda rows: call(*with_changed(args, mapped, rows)), list(compress(args, mapped)))
 
 
 def _batch_forward(size: int, args: list[Any], mapped: tuple[bool, ...], kernel: Kernel) -> tuple[list, list]:
-    return forward_p.bind(*args, kernel=_map_kernel(kernel, mapped, size)), [0] * kernel.num_outputs + [None]
+    out_axes = [0] * kernel.num_outputs + [None]
+    if _can_map(kernel, mapped, size):
+        return forward_p.bind(*args, kernel=_map_kernel(kernel, mapped, size)), out_axes
+    without_tape = lambda *row: forward_p.bind(*row, kernel=kernel.forward_only())[:-1]
+    return [*_one_by_one(without_tape, args, mapped), _NO_TICKET], out_axes
 
 
 # Arguments: the kernel's inputs, and a ticket for each weight. Results: its outputs, and the tape's ticket.
@@ -172,7 +203,7 @@ def _backward(*args: Any, kernel: Kernel) -> list[Any]:
     operands += [args[first - 1], *(_stageable(inputs[i]) for i in program.operands)]
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in _backward_avals(kernel=kernel)[: len(kernel.is_tap)]]
     types.append(jax.ShapeDtypeStruct((len(types),), jnp.float32))
-    *results, factors = _ffi("jax_ane_backward", types, operands, **attributes, backward_mil=program.mil)
+    *results, factors = ffi("jax_ane_backward", types, operands, **attributes, backward_mil=program.mil)
     return [*results, *jnp.unstack(factors)]
 
 
@@ -187,6 +218,8 @@ def _with_axis(x: Any, is_mapped: bool, size: int) -> Any:
 
 
 def _batch_backward(size: int, args: list[Any], mapped: tuple[bool, ...], kernel: Kernel) -> tuple[list, list]:
+    if not _can_map(kernel, mapped, size):
+        return _one_by_one(partial(backward_p.bind, kernel=kernel), args, mapped), [0] * 2 * len(kernel.is_tap)
     first = _first_cotangent(kernel)
     cotangents = [_with_axis(x, m, size) for x, m in zip(args[first:], mapped[first:])]
     results = backward_p.bind(*args[:first], *cotangents, kernel=_map_kernel(kernel, mapped, size))
@@ -205,7 +238,7 @@ def _weight_grad(a: Any, b: Any, factor: Any, summed_first: tuple[bool, bool]) -
     shape = _product_shape(a, b, summed_first)
     result = jax.ShapeDtypeStruct((math.prod(shape[:-2]), *shape[-2:]), jnp.float32)
     operands = [a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:]), factor]
-    product = _ffi("jax_ane_weight_grad", result, operands, a_is_km=summed_first[0], b_is_kn=summed_first[1])
+    product = ffi("jax_ane_weight_grad", result, operands, a_is_km=summed_first[0], b_is_kn=summed_first[1])
     return [product.reshape(shape)]
 
 
@@ -225,12 +258,15 @@ weight_grad_p = define(
 
 def weight_grad(a: Any, b: Any, factor: Any, dimension_numbers: tuple) -> Any:
     """`factor * dot_general(a, b)` in float32, through BLAS. Taps come in float16."""
-    summed = list(zip(*sorted(zip(*dimension_numbers[0])))) or [(), ()]
-    matrices, summed_first, shape = [], [], [a.shape[i] for i in dimension_numbers[1][0]]
-    for x, axes, batch in zip((a, b), summed, dimension_numbers[1]):
-        free = tuple(i for i in range(x.ndim) if i not in (*axes, *batch))
-        groups = (free, axes) if x.ndim - 1 in axes else (axes, free)
-        summed_first.append(groups[0] is axes)
+    summed_axes, batch_axes = dimension_numbers
+    pairs = sorted(zip(*summed_axes))
+    in_order = [i for i, _ in pairs], [j for _, j in pairs]
+    matrices, summed_first, shape = [], [], [a.shape[i] for i in batch_axes[0]]
+    for x, axes, batch in zip((a, b), in_order, batch_axes):
+        free = [i for i in range(x.ndim) if i not in (*axes, *batch)]
+        # BLAS takes either order, so the last axis stays last.
+        summed_first.append(x.ndim - 1 not in axes)
+        groups = (axes, free) if summed_first[-1] else (free, axes)
         shape += [x.shape[i] for i in free]
         sizes = [math.prod(x.shape[i] for i in group) for group in (batch, *groups)]
         x = x.transpose(*batch, *groups[0], *groups[1]).reshape(sizes)

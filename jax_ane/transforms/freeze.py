@@ -16,7 +16,7 @@ from jax_ane.tables import Report, Table
 from jax_ane.transforms import int8 as quantization
 from jax_ane.transforms.api import offload
 from jax_ane.transforms.resident import Resident
-from jax_ane.transforms.tracing import Traced, is_array, trace_call
+from jax_ane.transforms.tracing import Traced, is_array, is_dynamic_input, trace_call
 
 
 class _Linear(NamedTuple):
@@ -91,11 +91,16 @@ class Frozen(Report):
 
     def __call__(self, *inputs: Any) -> Any:
         leaves, structure = jax.tree.flatten(inputs)
-        dynamic = [is_array(x) or isinstance(x, float) for x in leaves]
-        signature = structure, tuple(jax.typeof(x) if d else x for x, d in zip(leaves, dynamic))
-        if signature not in self._compiled:
-            self._compiled[signature] = self._compile(trace_call(self._fn, (self._params, *inputs), {}))
-        return self._compiled[signature]([x for x, d in zip(leaves, dynamic) if d])
+
+        def signature(has_static_floats: bool) -> Any:
+            return structure, tuple(jax.typeof(x) if is_dynamic_input(x, has_static_floats) else x for x in leaves)
+
+        static = next((static for static in (False, True) if signature(static) in self._compiled), None)
+        if static is None:
+            traced = trace_call(self._fn, (self._params, *inputs), {})
+            static = traced.has_static_floats
+            self._compiled[signature(static)] = self._compile(traced)
+        return self._compiled[signature(static)]([x for x in leaves if is_dynamic_input(x, static)])
 
     def _linears(self, function: Function) -> list[tuple[_Linear, ...]]:
         """Grouped by their input."""

@@ -4,16 +4,17 @@ XLA reuses the buffer of a dW operand as soon as it can, which makes the next ba
 A later call that reads the operand puts off the reuse, and the products then run beside the device.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from jax_ane.compiler import jax_internals
 from jax_ane.compiler.frontend.function import Call, Expr, Function, Values, flatten, prune, trace
-from jax_ane.compiler.frontend.kernel import map_function
+from jax_ane.compiler.frontend.mapping import map_function
 from jax_ane.transforms import calls
-from jax_ane.transforms.region import region_p, reverse_mode_rule
+from jax_ane.transforms.derivatives import Passes, perturbed_among, reverse_jvp
+from jax_ane.transforms.region import region_p
 
 _LEAST_LAG = 32  # How many products may fall behind the device: this, or a third of them. Their operands take memory.
 
@@ -22,10 +23,11 @@ def run_scheduled(function: Function, args: Sequence[Any]) -> list[Any]:
     """Evaluates the function. If it is differentiated later, its backward pass is scheduled too."""
     if any(call.primitive is region_p for call in function.calls) and not any(c.has_effects for c in function.calls):
         return scope_p.bind(*args, function=function)
-    return _evaluate(function, *args)
+    return evaluate(function, *args)
 
 
-def _evaluate(function: Function, *args: Any) -> list[Any]:
+def evaluate(function: Function, *args: Any) -> list[Any]:
+    """Runs the calls, and puts off those that read a dW product until the products have been joined."""
     values = Values(zip(function.inputs, args))
     products: list[Call] = []
     postponed: list[Call] = []
@@ -88,7 +90,7 @@ def _run(call: Call, values: Values) -> None:
     rest = Function([*outside, *changing], [c for c in body.calls if c not in hoisted], body.outputs)
 
     def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-        outputs = _evaluate(rest, *outside.values(), *carry, *xs)
+        outputs = evaluate(rest, *outside.values(), *carry, *xs)
         return outputs[:num_carry], outputs[num_carry:]
 
     options = {key: call.params[key] for key in ("length", "reverse", "unroll")}
@@ -103,7 +105,7 @@ _GROUP = 5  # A product, its three operands, and a value to wait for.
 def _join(*args: Any) -> list[Any]:
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args[::_GROUP]]
     aliases = {_GROUP * i: i for i in range(len(types))}
-    return list(jax.ffi.ffi_call("jax_ane_join", types, input_output_aliases=aliases)(*args))
+    return list(calls.ffi("jax_ane_join", types, args, aliases))
 
 
 def _drop_unused_products(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
@@ -124,28 +126,37 @@ _AWAITS_PRODUCTS = (region_p, join_p, calls.forward_p, calls.backward_p, calls.w
 
 
 def _batch_scope(size: int, args: list[Any], mapped: tuple[bool, ...], function: Function) -> tuple[list, list]:
-    return scope_p.bind(*args, function=map_function(function, mapped, size)), [0] * len(function.outputs)
+    function, out_axes, captured = map_function(function, mapped, size)
+    return scope_p.bind(*args, *captured, function=function), out_axes
 
 
-def _scope_passes(perturbed: tuple[bool, ...], function: Function) -> tuple[Callable, Callable]:
+def scope_jvp(primals: Sequence[Any], tangents: Sequence[Any], function: Function) -> tuple[list, list]:
+    """Differentiates a function with regions in it, and schedules its backward pass."""
+    perturbed = perturbed_among(primals, tangents)
+
     def forward(args: list[Any]) -> tuple[list[Any], Any]:
         pull_back, outputs = function.vjp(args, perturbed)
         return outputs, pull_back
 
-    def backward(pull_back: Any, cotangents: list[Any]) -> list[Any]:
-        residuals, structure = jax.tree.flatten(pull_back)
-        flat = lambda *xs: jax.tree.unflatten(structure, xs[: len(residuals)])(list(xs[len(residuals) :]))
-        transposed, captured = trace(flat, residuals + cotangents)
-        return _evaluate(transposed, *residuals, *cotangents, *captured)
+    return reverse_jvp(primals, tangents, function, Passes(forward, _scheduled_backward))
 
-    return forward, backward
+
+def _scheduled_backward(pull_back: Any, cotangents: list[Any]) -> list[Any]:
+    residuals, structure = jax.tree.flatten(pull_back)
+    count = len(residuals)
+
+    def flat(*arrays: Any) -> Any:
+        return jax.tree.unflatten(structure, arrays[:count])(list(arrays[count:]))
+
+    transposed, captured = trace(flat, residuals + cotangents)
+    return evaluate(transposed, *residuals, *cotangents, *captured)
 
 
 # A function with regions in it. Like a region, it stays whole until it is differentiated.
 scope_p = calls.define(
     "ane_scope",
-    lambda *args, function: _evaluate(function, *args),
+    lambda *args, function: evaluate(function, *args),
     lambda *_, function: [y.aval for y in function.outputs],
     _batch_scope,
 )
-jax_internals.ad.primitive_jvps[scope_p] = reverse_mode_rule(_scope_passes)
+jax_internals.ad.primitive_jvps[scope_p] = scope_jvp

@@ -1,14 +1,18 @@
 """Traces users' functions, whose arguments and results are pytrees with leaves of any kind."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ane.compiler.frontend.function import DERIVATIVE_RULES, RULE_CALLS, Function, flatten
-from jax_ane.compiler.frontend.partition import Dependence
+from jax_ane.compiler.frontend.dependence import Dependence
+from jax_ane.compiler.frontend.function import DERIVATIVE_RULES, RULE_CALLS, Expr, Function, flatten, with_changed
+from jax_ane.transforms import nnx_state
 
 
 class Traced(NamedTuple):
@@ -16,48 +20,127 @@ class Traced(NamedTuple):
     arrays: list[Any]  # The function's arguments: the dynamic leaves, and then what it closes over.
     dependences: tuple[Dependence, ...]
     rebuild: Callable[[Sequence[Any]], Any]  # From the function's outputs to the user's result.
+    finish: Callable[[Sequence[Any]], Any]  # The same, and it updates the NNX modules among the arguments.
     num_captured: int
+    has_static_floats: bool
 
 
 def trace_call(fn: Callable[..., Any], args: tuple, kwargs: dict, keep_checkpoints: bool = True) -> Traced:
-    """The first argument holds the weights.
+    """The first argument holds the weights. Leaves that are no arrays are static.
 
-    Leaves that are no arrays are static, except Python floats in the other arguments, which would compile once a value.
+    A static float would cost new programs for each of its values. So the floats outside the first argument are traced
+    like arrays, if the function does nothing with them but arithmetic.
     """
-    first = jax.tree.leaves(args[:1])
-    arrays, rebuild_arguments = _separate(
-        (args, kwargs), lambda i, leaf: is_array(leaf) or (i >= len(first) and isinstance(leaf, float))
-    )
-    rebuilders = []
-
-    def flat(*arrays: Any) -> list[Any]:
-        args, kwargs = rebuild_arguments(arrays)
-        results, rebuild = _separate(fn(*args, **kwargs), lambda _, leaf: is_array(leaf))
-        rebuilders.append(rebuild)
-        return results
-
-    function, captured = flatten(jax.make_jaxpr(flat)(*arrays), RULE_CALLS if keep_checkpoints else DERIVATIVE_RULES)
-    count, total = sum(map(is_array, first)), len(function.inputs)
-    # A function of its weights alone must have closed over its data, or else have it among them.
-    inputs = range(count, len(arrays)) or range(count, total) or range(total)
-    dependences = tuple(
-        Dependence(i not in inputs, i in inputs, i in inputs and x.is_float) for i, x in enumerate(function.inputs)
-    )
-    rebuild = lambda outputs: rebuilders[0](list(map(jnp.asarray, outputs)))
-    return Traced(function, arrays + captured, dependences, rebuild, len(captured))
+    arguments = _Arguments.of(fn, args, kwargs)
+    kept = RULE_CALLS if keep_checkpoints else DERIVATIVE_RULES
+    if any(map(_is_python_float, jax.tree.leaves(arguments.inputs))):
+        with contextlib.suppress(Exception):  # An error that the floats did not cause comes again below.
+            traced = _trace(fn, arguments, kept, has_static_floats=False)
+            floats = compress(traced.function.inputs, map(_is_python_float, traced.arrays))
+            if all(_is_mere_operand(traced.function, x) for x in floats):
+                return traced
+    return _trace(fn, arguments, kept, has_static_floats=True)
 
 
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.number | np.bool_)
 
 
-def _separate(tree: Any, is_dynamic: Callable[[int, Any], bool]) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-    """Returns a pytree's dynamic leaves, and a function that rebuilds it around others."""
-    leaves, structure = jax.tree.flatten(tree)
-    dynamic = [is_dynamic(i, leaf) for i, leaf in enumerate(leaves)]
+def is_dynamic_input(leaf: Any, has_static_floats: bool) -> bool:
+    return is_array(leaf) or (isinstance(leaf, float) and not has_static_floats)
 
-    def rebuild(arrays: Sequence[Any]) -> Any:
-        remaining = iter(arrays)
-        return jax.tree.unflatten(structure, [next(remaining) if d else leaf for leaf, d in zip(leaves, dynamic)])
 
-    return [leaf for leaf, d in zip(leaves, dynamic) if d], rebuild
+def _is_python_float(leaf: Any) -> bool:
+    return isinstance(leaf, float) and not is_array(leaf)
+
+
+def _is_mere_operand(function: Function, x: Expr) -> bool:
+    """An unused float may have been tested with `isinstance`, and the engine needs to know an exponent."""
+    users = function.users.get(x, [])
+    while len(users) == 1 and users[0] and users[0].op == "convert_element_type":
+        x = users[0].results[0]
+        users = function.users[x]
+    is_exponent = any(call and call.op == "pow" and call.operands[1] is x for call in users)
+    return bool(users) and not is_exponent
+
+
+class _Arguments(NamedTuple):
+    """A call's arguments as a pytree with the weights first, however they were passed."""
+
+    params: dict[str, Any]  # By keyword, or "" for the first position. It has one entry at most.
+    inputs: tuple[tuple, dict]
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any], args: tuple, kwargs: dict) -> "_Arguments":
+        if args:
+            return cls({"": args[0]}, (args[1:], kwargs))
+        others = dict(kwargs)
+        first = _first_parameter(fn)
+        return cls({first: others.pop(first)} if first in others else {}, ((), others))
+
+    def call(self, fn: Callable[..., Any]) -> Any:
+        args, kwargs = self.inputs
+        return fn(self.params[""], *args, **kwargs) if "" in self.params else fn(**self.params, **kwargs)
+
+
+def _first_parameter(fn: Callable[..., Any]) -> str:
+    try:
+        return next(iter(inspect.signature(fn).parameters), "")
+    except ValueError:  # Some built-in functions have no signature.
+        return ""
+
+
+class _Skeleton(NamedTuple):
+    """A pytree without its dynamic leaves. It holds no tracer, so it may outlive a trace."""
+
+    structure: Any
+    static_leaves: list[Any]
+    is_dynamic: list[bool]
+
+    @classmethod
+    def of(cls, tree: Any, is_dynamic: list[bool]) -> "_Skeleton":
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, [None if dynamic else leaf for leaf, dynamic in zip(leaves, is_dynamic)], is_dynamic)
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        return jax.tree.unflatten(self.structure, with_changed(self.static_leaves, self.is_dynamic, arrays))
+
+
+def _trace(fn: Callable[..., Any], arguments: _Arguments, kept: Collection[str], has_static_floats: bool) -> Traced:
+    params, inputs = jax.tree.leaves(arguments.params), jax.tree.leaves(arguments.inputs)
+    is_dynamic = [*map(is_array, params), *(is_dynamic_input(leaf, has_static_floats) for leaf in inputs)]
+    arrays, skeleton = list(compress(params + inputs, is_dynamic)), _Skeleton.of(arguments, is_dynamic)
+    result_skeletons: list[_Skeleton] = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        copies = skeleton.fill(arrays)
+        watch = nnx_state.Watch(copies)
+        result = copies.call(fn), watch.updates()
+        leaves = jax.tree.leaves(result)
+        result_skeletons.append(_Skeleton.of(result, list(map(is_array, leaves))))
+        return list(filter(is_array, leaves))
+
+    function, captured = flatten(jax.make_jaxpr(flat)(*arrays), kept)
+    result_and_updates = lambda outputs: result_skeletons[0].fill(list(map(jnp.asarray, outputs)))
+
+    def finish(outputs: Sequence[Any]) -> Any:
+        result, updates = result_and_updates(outputs)
+        nnx_state.write_back(arguments, updates)
+        return result
+
+    dependences = _dependences(function, sum(map(is_array, params)), len(arrays))
+    rebuild = lambda outputs: result_and_updates(outputs)[0]
+    return Traced(function, arrays + captured, dependences, rebuild, finish, len(captured), has_static_floats)
+
+
+def _dependences(function: Function, num_params: int, num_arguments: int) -> tuple[Dependence, ...]:
+    total = len(function.inputs)
+    passed, closed_over = range(num_params, num_arguments), range(num_arguments, total)
+    # A function of its weights alone must have closed over its data, or else have it among them.
+    data = passed or closed_over or range(total)
+    return tuple(
+        Dependence(on_inputs=True, on_floats=x.is_float)
+        if i in data
+        else Dependence(on_weights=True, on_params=i < num_params)
+        for i, x in enumerate(function.inputs)
+    )

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import compress
 from typing import Any
 
 import jax
@@ -28,6 +29,10 @@ _FOLDED = frozenset(
 )
 _KEEP_CONSTANT = (LAYOUT - {"convert_element_type"}) | {"pvary", "stop_gradient"}
 
+# For all that is kept per function: more entries than a model has distinct kernels, and few enough that a process which
+# tries shape after shape stops growing.
+remember = lru_cache(maxsize=64)
+
 
 @dataclass(eq=False, repr=False)
 class Expr:
@@ -43,7 +48,7 @@ class Expr:
 
     @property
     def is_float(self) -> bool:
-        return jnp.issubdtype(self.aval.dtype, jnp.floating)
+        return isinstance(self.aval, jax_internals.ShapedArray) and jnp.issubdtype(self.aval.dtype, jnp.floating)
 
     @property
     def op(self) -> str | None:
@@ -108,6 +113,12 @@ class Values(dict[Expr, Any]):
         self.update(zip(call.results, bind(call, *(self[x] for x in call.operands))))
 
 
+def with_changed(items: Iterable[Any], chosen: Iterable[bool], replacements: Iterable[Any]) -> list[Any]:
+    """The items, with the replacements in the chosen places."""
+    remaining = iter(replacements)
+    return [next(remaining) if is_chosen else item for item, is_chosen in zip(items, chosen)]
+
+
 def prune(steps: Iterable[Any], outputs: Iterable[Expr]) -> list[Any]:
     """Keeps the steps that the outputs need, and those with effects."""
     live, kept = set(outputs), []
@@ -137,12 +148,19 @@ class Function:
         """Returns the pullback, from the floating outputs to the perturbed arguments, and all the outputs."""
 
         def of_perturbed(*changing: Any) -> tuple[list[Any], list[Any]]:
-            remaining = iter(changing)
-            outputs = self(*(next(remaining) if p else x for x, p in zip(args, perturbed)), bind=bind)
+            outputs = self(*with_changed(args, perturbed, changing), bind=bind)
             return [y for y, x in zip(outputs, self.outputs) if jnp.issubdtype(x.aval.dtype, jnp.inexact)], outputs
 
-        _, pull_back, outputs = jax.vjp(of_perturbed, *(x for x, p in zip(args, perturbed) if p), has_aux=True)
+        _, pull_back, outputs = jax.vjp(of_perturbed, *compress(args, perturbed), has_aux=True)
         return pull_back, outputs
+
+    def outputs_reached(self, chosen: Sequence[bool], barriers: Collection[str] = ()) -> list[bool]:
+        """Which outputs are computed from the chosen inputs, other than through the operations in `barriers`."""
+        reached = set(compress(self.inputs, chosen))
+        for call in self.calls:
+            if call.op not in barriers and not reached.isdisjoint(call.operands):
+                reached.update(call.results)
+        return [y in reached for y in self.outputs]
 
     @property
     def avals(self) -> list[Any]:
@@ -234,6 +252,14 @@ def trace(
     return flatten(jax.make_jaxpr(fn)(*avals), kept)
 
 
+def retrace(fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> Function:
+    """`trace` for a function that replays another, and so must need no new arrays."""
+    function, captured = trace(lambda *args: fn(*args), avals)
+    if captured:
+        raise AssertionError(f"a replayed function closes over {len(captured)} new arrays")
+    return function
+
+
 def _is_library(jaxpr: Any) -> bool:
     return f"{jax.__path__[0]}/" in (jax_internals.open_jaxpr(jaxpr)[0].debug_info.func_src_info or "")
 
@@ -268,6 +294,6 @@ def _fold(call: Call) -> Expr | None:
     if call.op == "select_n" and known[0]:
         return operands[1 + int(operands[0].constant)]
     if call.op == "max" and -np.inf in [x.constant for x in operands]:
-        other = operands[known[0]]
+        other = operands[1] if operands[0].constant == -np.inf else operands[0]
         return other if other.shape == aval.shape else None
     return None

@@ -12,9 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ane.compiler.frontend.composites import MASK_FLOOR, floor_mask, normalize, softmax
-from jax_ane.compiler.frontend.function import LAYOUT, Call, Expr, Function, Values, trace
+from jax_ane.compiler.frontend.function import Expr, Function, Values, retrace
+from jax_ane.compiler.frontend.masks import find_masks
 
 Rewrite = Callable[[Values], Any]
+
+# No spelling of a statistic nests deeper, and a long chain of other arithmetic must not be followed to its end.
+_MAX_NESTING = 8
 
 
 def rewrite_idioms(function: Function) -> Function:
@@ -26,7 +30,7 @@ def rewrite_idioms(function: Function) -> Function:
                 rewrites[result] = found
     if rewrites:
         function = _retrace(function, rewrites, set())
-    masks = set(_masks(function))
+    masks = find_masks(function)
     return _retrace(function, {}, masks) if masks else function
 
 
@@ -47,7 +51,7 @@ def _retrace(function: Function, rewrites: dict[Expr, Rewrite], masks: set[Expr]
                     values[result] = floor_mask(values[result])
         return [values[x] for x in function.outputs]
 
-    return trace(rewritten, function.avals)[0]
+    return retrace(rewritten, function.avals)
 
 
 def _uncast(x: Expr) -> Expr:
@@ -99,7 +103,9 @@ class _Statistic(NamedTuple):
         return bool(np.isclose(self.factor * self.of.shape[self.axis], 1, rtol=1e-6))
 
 
-def _row_sum(x: Expr) -> _Statistic | None:
+def _row_sum(x: Expr, nesting: int = 0) -> _Statistic | None:
+    if nesting > _MAX_NESTING:
+        return None
     x, axes = _source(x)
     if x.op == "reduce_sum" and len(x.params["axes"]) == 1:
         [of], [axis] = x.operands, x.params["axes"]
@@ -108,7 +114,7 @@ def _row_sum(x: Expr) -> _Statistic | None:
     if x.op == "div" and x.operands[1].constant:
         scalings = [(x.operands[0], 1 / float(x.operands[1].constant))]
     for inner, factor in scalings:
-        if inner.shape == x.shape and (found := _row_sum(inner)):
+        if inner.shape == x.shape and (found := _row_sum(inner, nesting + 1)):
             return found._replace(factor=found.factor * factor).through(axes)
     return None
 
@@ -136,16 +142,22 @@ def _uncentered(x: Expr, axis: int) -> Expr | None:
     return None
 
 
-def _second_moment(x: Expr) -> tuple[_Statistic, bool] | None:
+def _second_moment(x: Expr, nesting: int = 0) -> tuple[_Statistic, bool] | None:
     """Matches a sum of squares of `of`, and says whether `of` is centered first."""
+    if nesting > _MAX_NESTING:
+        return None
     if (squares := _row_sum(x)) and (root := _square_root(squares.of)) and squares.factor > 0:
         original = _uncentered(root, squares.axis)
         return squares._replace(of=original or root), original is not None
     x, axes = _source(x)
     for inner, zero in _either_order(x, "max"):
-        if zero.constant == 0 and (found := _second_moment(inner)):
+        if zero.constant == 0 and (found := _second_moment(inner, nesting + 1)):
             return found[0].through(axes), found[1]
-    if x.op == "sub" and (found := _second_moment(x.operands[0])) and (root := _square_root(x.operands[1])):
+    if (
+        x.op == "sub"
+        and (found := _second_moment(x.operands[0], nesting + 1))
+        and (root := _square_root(x.operands[1]))
+    ):
         squares, mean = found[0], _row_sum(root)  # mean(x * x) - mean(x) ** 2
         if mean and mean.is_mean and squares.is_mean and mean._replace(factor=squares.factor) == squares:
             return squares.through(axes), True
@@ -164,12 +176,13 @@ def _normalized(x: Expr, divisor: Expr, exponent: float) -> Rewrite | None:
     moment, eps = terms[0] if terms else (total, 0.0)
     if eps < 0 or not (found := _second_moment(moment)):
         return None
-    (of, axis, factor, _), centered = found
-    x = _uncast(x)
-    if not found[0].through(inner_axes).through(axes).is_aligned or of is not (_uncentered(x, axis) if centered else x):
+    squares, is_centered = found
+    x, axis = _uncast(x), squares.axis
+    measured = _uncentered(x, axis) if is_centered else x
+    if squares.of is not measured or not squares.through(inner_axes).through(axes).is_aligned:
         return None
-    gain = factor * of.shape[axis]
-    if found[0].is_mean:
+    gain = squares.factor * squares.of.shape[axis]
+    if squares.is_mean:
         return lambda values: normalize(values[x], axis, eps)
     return lambda values: normalize(values[x], axis, eps / gain) * gain**-0.5
 
@@ -230,37 +243,3 @@ def _patches(y: Expr) -> Rewrite | None:
         return out.transpose(np.argsort(out_axes).tolist())
 
     return product
-
-
-def _masks(function: Function) -> Iterator[Expr]:
-    """The terms of attention logits that may be far below float16's range, and that only an exponential sees."""
-    computed: set[Expr] = set()  # Downstream of a product.
-    for call in function.calls:
-        if call.op == "dot_general" or not computed.isdisjoint(call.operands):
-            computed.update(call.results)
-
-    def passes_on(call: Call | None, x: Expr) -> bool:
-        if call is None or call.op in ("ane_softmax", "exp"):
-            return call is not None
-        negated = call.op == "sub" and call.operands[1] is x and x not in maxima
-        is_term = call.op in LAYOUT | {"add", "reduce_max", "select_n", "stop_gradient", "sub"} and not negated
-        return is_term and call.results[0] in logits
-
-    maxima: set[Expr] = set()
-    for call in function.calls:
-        if call.op == "reduce_max" or (call.op in LAYOUT | {"stop_gradient"} and call.operands[0] in maxima):
-            maxima.update(call.results)
-    logits: set[Expr] = set()
-    for call in reversed(function.calls):
-        logits.update(x for x in call.operands if x.is_float and all(passes_on(c, x) for c in function.users[x]))
-    for call in function.calls:
-        if call.op not in ("add", "select_n"):
-            continue
-        for x in filter(logits.__contains__, call.operands):
-            if x.constant is not None:
-                if x.constant < MASK_FLOOR:
-                    yield x
-            elif x not in computed and call.results[0] in computed:
-                while x.op in LAYOUT and x.operands[0] in logits:
-                    x = x.operands[0]
-                yield x

@@ -1,39 +1,34 @@
-"""Divides a function into regions for the device and calls that stay with XLA."""
+"""Divides the calls that are meant for the device into regions, and orders them among those that stay with XLA."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jax_ane.compiler.frontend.function import LAYOUT, Call, Expr, Function, prune
-from jax_ane.compiler.frontend.kernel import Region
+from jax_ane.compiler.frontend.dependence import Dependences
+from jax_ane.compiler.frontend.function import LAYOUT, Call, Expr, Function
+from jax_ane.compiler.frontend.kernel import Kernel, Region
 from jax_ane.compiler.frontend.lowering import obstacle
 
-
-class Dependence(NamedTuple):
-    on_weights: bool = False
-    on_inputs: bool = False
-    on_floats: bool = False  # On floating inputs.
-
-    @property
-    def is_activation(self) -> bool:
-        """Masks and tables, made from integer inputs alone, are no activations. An embedding is one."""
-        return self.on_floats or (self.on_weights and self.on_inputs)
+# Regions end here, so that a deep network reuses a few programs of moderate size (C22).
+_MAX_PRODUCTS_DEEP, _MAX_CALLS = 8, 300
 
 
-class Dependences(dict[Expr, Dependence]):
-    """What each value of a function is computed from."""
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for.
 
-    def __init__(self, function: Function, inputs: Sequence[Dependence]) -> None:
-        super().__init__(zip(function.inputs, inputs))
-        for call in function.calls:
-            joined = Dependence(*map(any, zip(*(self[x] for x in call.operands))))
-            self.update(dict.fromkeys(call.results, joined))
+    Attributes:
+      compile: raises UnsupportedError if the chip cannot run the kernel.
+      is_optional: whether a region may stay with XLA, as for `offload`, or must be refused, as for `kernel`.
+      copies: how many times over an enclosing `vmap` runs the function.
+    """
 
-    def __missing__(self, constant: Expr) -> Dependence:
-        return Dependence()
-
-    def is_activation(self, call: Call) -> bool:
-        return any(self[x].is_activation for x in call.results or call.operands)
+    name: str
+    weight_grads: str
+    compile: Callable[[Kernel], object]
+    is_optional: bool = True
+    copies: int = 1
 
 
 @dataclass(eq=False)
@@ -47,35 +42,69 @@ class Dispatch:
 
 
 def extract(
-    function: Function,
-    calls: Sequence[Call],
-    device: Collection[Call],
-    dependences: Dependences,
-    name: str,
-    weight_grads: str,
+    function: Function, calls: Sequence[Call], device: Collection[Call], dependences: Dependences, request: Request
 ) -> Dispatch:
-    """Makes a region of `calls`. It takes over transposes and broadcasts of its operands, to spare the host a copy."""
+    """Makes a region of `calls`, which are among all the `device`'s.
+
+    It takes over the host's transposes and broadcasts of its operands, to spare the host a copy.
+    """
     inside = set(calls)
-    borrowed = {c: None for call in calls for x in call.operands for c in _rearrangements(x, device)}
+    borrowed = dict.fromkeys(c for call in calls for x in call.operands for c in _rearrangements(x, device))
     every = [*borrowed, *calls]
     defined = {y for call in every for y in call.results}
-    operands = list({x: None for call in every for x in call.operands if x not in defined and x.constant is None})
+    read = dict.fromkeys(x for call in every for x in call.operands if x.constant is None)
+    operands = [x for x in read if x not in defined]
     results = [y for call in calls for y in call.results if not inside.issuperset(function.users.get(y, ()))]
     is_weight = tuple(not dependences[x].on_inputs for x in operands)
-    return Dispatch(Region(name, Function(operands, every, results), is_weight, weight_grads), operands, results)
+    body = Function(operands, every, results)
+    return Dispatch(Region(request.name, body, is_weight, request.weight_grads, request.is_optional), operands, results)
 
 
 def _rearrangements(x: Expr, device: Collection[Call]) -> list[Call]:
-    chain: list[Call] = []
+    """The host's calls that only rearrange some value into `x`, in order."""
+    backwards: list[Call] = []
     while x.call and x.op in LAYOUT and x.call not in device and not obstacle(x.call):
-        chain.insert(0, x.call)
-        [x] = x.operands
-    while chain and chain[0].op in ("copy", "reshape", "squeeze"):  # These cost the host nothing.
-        del chain[0]
-    return chain
+        backwards.append(x.call)
+        x = x.operands[0]
+    while backwards and backwards[-1].op in ("copy", "reshape", "squeeze"):  # These cost the host nothing.
+        backwards.pop()
+    return backwards[::-1]
 
 
-def mask_calls(function: Function) -> set[Call]:
-    """The calls that make attention masks, which need float32's range."""
-    masks = [call.results[0] for call in function.calls if call.op == "ane_floor_mask"]
-    return set(prune((call for call in function.calls if not call.has_effects), masks))
+@dataclass
+class Stage:
+    """Calls for XLA, and then calls for the device."""
+
+    host: list[Call] = field(default_factory=list)
+    device: list[Call] = field(default_factory=list)
+
+    def regions(self) -> Iterator[list[Call]]:
+        return (self.device[first : first + _MAX_CALLS] for first in range(0, len(self.device), _MAX_CALLS))
+
+
+class _Position(NamedTuple):
+    stage: int = 0
+    products_deep: int = 0  # Within that stage.
+
+
+def stages(function: Function, device: Collection[Call], flop: Mapping[Call, int]) -> list[Stage]:
+    """Puts each call as early as it can run. Effects keep their order."""
+    found: dict[int, Stage] = defaultdict(Stage)
+    positions: dict[Call | None, _Position] = {None: _Position()}
+    last_effect = 0
+    for call in function.calls:
+        sources = [x.call for x in call.operands]
+        if call in device:
+            stage, deep = max(positions[source] for source in sources)
+            if flop[call]:
+                stage, deep = (stage, deep + 1) if deep < _MAX_PRODUCTS_DEEP else (stage + 1, 1)
+            positions[call] = _Position(stage, deep)
+            found[stage].device.append(call)
+        else:
+            # The host sees the device's results one stage later.
+            stage = max((positions[source].stage + (source in device) for source in sources), default=0)
+            if call.has_effects:
+                stage = last_effect = max(stage, last_effect)
+            positions[call] = _Position(stage)
+            found[stage].host.append(call)
+    return [found[stage] for stage in sorted(found)]

@@ -1,0 +1,115 @@
+"""Chooses the calls that `offload` wants on the device: the products and what lies between them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from itertools import permutations
+
+from jax_ane.compiler.frontend.cost import product_flop
+from jax_ane.compiler.frontend.dependence import Dependences, mask_calls
+from jax_ane.compiler.frontend.function import DERIVATIVE_RULES, LAYOUT, Call, Expr, Function
+from jax_ane.compiler.frontend.kernel import differentiate
+from jax_ane.compiler.frontend.lowering import obstacle, require_support
+from jax_ane.compiler.frontend.partition import Request, extract
+
+
+class Choice:
+    """Takes every call on activations to which none of the OBJECTIONS applies, if a product follows it.
+
+    Attributes:
+      device: the chosen calls. An objection sees those that come before its own.
+      reasons: why each other call on activations, and each other product, stays with XLA.
+      depth: the most products on any path to each call.
+    """
+
+    def __init__(self, function: Function, dependences: Dependences, request: Request) -> None:
+        self.function, self.dependences, self.request = function, dependences, request
+        self.flop = {call: product_flop(call) * request.copies for call in function.calls}
+        self.device: set[Call] = set()
+        self.reasons: dict[Call, str] = {}
+        self.depth: dict[Call | None, int] = {None: 0}
+        self._take_calls()
+        self._return_tails()
+
+    def _take_calls(self) -> None:
+        masks = mask_calls(self.function)
+        for call in self.function.calls:
+            self.depth[call] = max((self.depth[x.call] for x in call.operands), default=0) + bool(self.flop[call])
+            if call in masks or not self.dependences.is_activation(call):
+                if self.flop[call]:
+                    self.reasons[call] = "it multiplies only weights, constants or masks"
+            elif reason := self._first_objection(call):
+                self.reasons[call] = reason
+            else:
+                self.device.add(call)
+
+    def _first_objection(self, call: Call) -> str | None:
+        return next((reason for objection in OBJECTIONS if (reason := objection(self, call))), None)
+
+    def _return_tails(self) -> None:
+        for call in reversed(self.function.calls):
+            users = (user for y in call.results for user in self.function.users.get(y, ()))
+            if call in self.device and not self.flop[call] and self.device.isdisjoint(users):
+                self.device.remove(call)
+                self.reasons[call] = "no product follows it, so it keeps float32"
+
+
+def _unsupported(_: Choice, call: Call) -> str | None:
+    return obstacle(call)
+
+
+def _before_any_product(choice: Choice, call: Call) -> str | None:
+    starts_region = choice.flop[call] or call.op == "ane_to_int8"
+    if starts_region or any(x.call in choice.device for x in call.operands):
+        return None
+    return "no product precedes it, so it keeps float32"
+
+
+def _residual_stream(choice: Choice, call: Call) -> str | None:
+    if call.op in ("add", "sub") and any(_is_stream(choice, a, b, call) for a, b in permutations(call.operands)):
+        return "the residual stream keeps float32"
+    return None
+
+
+def _is_stream(choice: Choice, x: Expr, branch: Expr, add: Call) -> bool:
+    """Whether `x` is a whole activation that the host holds, or one that `branch` was computed from."""
+    source = x
+    while source.op in LAYOUT:
+        source = source.operands[0]
+    is_whole = math.prod(source.shape) == math.prod(add.results[0].shape)
+    if not is_whole or not choice.dependences[x].is_activation or source.op == "ane_floor_mask":
+        return False
+    if x.call not in choice.device:
+        return True
+    depth = choice.depth
+    if depth[branch.call] <= depth[x.call]:
+        return False
+    seen, pending = set(), [branch]
+    while pending and x not in seen:
+        y = pending.pop()
+        if y not in seen and depth[y.call] >= depth[x.call]:
+            seen.add(y)
+            pending += y.operands
+    return x in seen
+
+
+def _unsupported_rule(choice: Choice, call: Call) -> str | None:
+    if call.op not in DERIVATIVE_RULES:
+        return None
+    region = extract(choice.function, [call], {call}, choice.dependences, choice.request).region
+    try:
+        kernel, _ = differentiate(region, tuple(x.is_float for x in region.function.inputs))
+        require_support(kernel.function.calls)
+    except Exception:  # The rule is the user's code, and may raise anything if it was never meant to run.
+        return "the engine cannot run its derivative rule"
+    return None
+
+
+# Each gives its reason to keep a call with XLA, or None. The first reason is the one that `explain` shows.
+OBJECTIONS: tuple[Callable[[Choice, Call], str | None], ...] = (
+    _unsupported,
+    _before_any_product,
+    _residual_stream,
+    _unsupported_rule,
+)
