@@ -1,0 +1,70 @@
+"""Random programs give what plain JAX gives, and the fuzzer notices when they do not."""
+
+import warnings
+
+import jax
+import pytest
+
+import jax_ane as ane
+from fuzz.generate import random_program
+from fuzz.judge import judge, shrink
+
+_RUN_SEEDS, _TRACED_SEEDS = range(16), range(16, 40)
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        seeds = _RUN_SEEDS, _TRACED_SEEDS
+        if wanted := metafunc.config.getoption("fuzz", None):
+            seeds = range(*map(int, wanted.split(":"))), ()
+        run = not metafunc.config.getoption("fuzz_trace_only", False)
+        metafunc.parametrize(("seed", "run"), [(seed, run) for seed in seeds[0]] + [(seed, False) for seed in seeds[1]])
+
+
+def test_a_random_program_matches_jax(seed, run, pytestconfig):
+    if seed % 100 == 99:
+        jax.clear_caches()  # Thousands of executables would use up the process's memory maps.
+    program = random_program(seed)
+    if failure := judge(program, run):
+        if not pytestconfig.getoption("fuzz_no_shrink", False):
+            program, failure = shrink(program, failure, run)
+        message = f"{failure.kind}, with --fuzz {seed}:{seed + 1}\n{failure.details}\n\n{program.source}"
+        pytest.fail(message, pytrace=False)
+
+
+def _break_transforms(monkeypatch, fault):
+    """Replaces `offload` and `kernel` by plain JAX, with `fault` applied to the last result."""
+
+    def transform(fn, weight_grads):
+        def placed(*args, **kwargs):
+            *others, last = fn(*args, **kwargs)
+            return [*others, fault(last)]
+
+        return placed
+
+    monkeypatch.setattr(ane, "offload", transform)
+    monkeypatch.setattr(ane, "kernel", transform)
+
+
+def test_a_wrong_gradient_is_noticed(monkeypatch):
+    _break_transforms(monkeypatch, lambda y: 1.05 * y - 0.05 * jax.lax.stop_gradient(y))
+    failure = judge(random_program(0))
+    assert failure.kind == "other values"
+    assert "gradients" in failure.details and "values" not in failure.details
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        (lambda y: {}[0], "KeyError in <lambda>"),
+        (lambda y: warnings.warn("a fault", stacklevel=1) or y, "UserWarning in <lambda>"),
+        (lambda y: y[None], "other types"),
+    ],
+    ids=["crash", "warning", "shape"],
+)
+def test_a_fault_is_noticed_and_shrunk(monkeypatch, fault, kind):
+    _break_transforms(monkeypatch, fault)
+    program = random_program(0)
+    simpler, failure = shrink(program, judge(program, run=False), run=False)
+    assert failure.kind == kind
+    assert len(simpler.statements) <= 1 < len(program.statements)
