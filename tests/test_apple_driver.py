@@ -111,7 +111,7 @@ def test_opening_says_what_is_wrong(mac):
         with configured(missing_class="_ANEDeviceInfo"):
             check(load(open_apple()))
         os.environ["JAX_ANE_ROUTE"] = "scenic"
-        with fails("open", "JAX_ANE_ROUTE", "scenic"):
+        with fails("open", "no route named scenic"):
             open_apple()
         """,
         "auto",

@@ -18,7 +18,7 @@ import standin
 
 import jax_ane as ane
 from jax_ane import runtime
-from jax_ane._native import mil
+from jax_ane._native import mil, read_options
 
 TESTS = Path(__file__).parent
 EXAMPLES = dict(re.findall(r"```(\w+)\n(.*?)```", (TESTS.parent / "docs/bridge.md").read_text("utf-8"), re.DOTALL))
@@ -267,7 +267,10 @@ def test_c_expands_a_tilde_in_the_cache_folder_as_python_does(c_programs, tmp_pa
     assert list(tmp_path.glob("home/cache/verdicts/*")) and not (tmp_path / "~").exists()
 
 
-@pytest.mark.parametrize("name", ["JAX_ANE_DEVICE", "JAX_ANE_CHIP", "JAX_ANE_SYSTEM_ROOT", "JAX_ANE_BACKOFF_SECONDS"])
-def test_c_names_a_bad_setting(c_programs, name):
-    result = run(c_programs[0], {name: "nonsense"})
-    assert result.returncode == 1 and "nonsense" in result.stderr
+@pytest.mark.parametrize("name", ["DEVICE", "ROUTE", "CHIP", "SYSTEM_ROOT", "BACKOFF_SECONDS"])
+def test_c_refuses_a_bad_setting_in_the_words_that_python_uses(c_programs, name, monkeypatch):
+    result = run(c_programs[0], {f"JAX_ANE_{name}": "nonsense"})
+    monkeypatch.setenv(f"JAX_ANE_{name}", "nonsense")
+    with pytest.raises(ValueError, match="nonsense") as error:
+        read_options()
+    assert result.returncode == 1 and str(error.value) in result.stderr

@@ -8,7 +8,7 @@ import standin
 
 from jax_ane.cli import main
 from jax_ane.doctor import report
-from jax_ane.native import state
+from jax_ane.native import connection
 
 
 def outcomes(findings):
@@ -23,7 +23,7 @@ def examine(mac, status, *options, env=None, **settings):
 def test_this_machine_is_healthy(capsys):
     assert main(["doctor", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
-    assert found["ok"] is True and found["device"] == state.device().name
+    assert found["ok"] is True and found["device"] == connection.device().name
     assert found["versions"]["jax"] == jax.__version__
     assert outcomes(found["kernels"]) == dict.fromkeys(["attention", "feed-forward", "classifier"], "ok")
     if found["device"] == "emulator" and found["chip"] == "portable":
@@ -33,7 +33,7 @@ def test_this_machine_is_healthy(capsys):
 
 
 def test_a_bad_setting_is_a_problem_in_the_report(capsys, monkeypatch):
-    monkeypatch.setattr(state, "_registered", False)
+    monkeypatch.setattr(connection, "_registered", False)
     monkeypatch.setenv("JAX_ANE_ROUTE", "scenic")
     assert main(["doctor"]) == 1
     output = " ".join(capsys.readouterr().out.split())

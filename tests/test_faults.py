@@ -14,7 +14,7 @@ import pytest
 import standin
 from scenes import *
 
-from jax_ane.native import state
+from jax_ane.native import needs_restart
 
 def fails(pattern):
     # JAX raises the second once it has run the function before.
@@ -139,7 +139,7 @@ def test_the_caps_on_programs_and_compiles(mac):
         os.environ["STANDIN_CRASH_SERVICE"] = "1-"
         with scene() as seen, fails("a helper process failed.*restart the process") as error:
             product()
-        assert state.needs_restart(error.value) and seen.verdicts == []
+        assert needs_restart(error.value) and seen.verdicts == []
         del os.environ["STANDIN_CRASH_SERVICE"]
         product()
         """

@@ -4,7 +4,7 @@ import pytest
 import standin
 from test_faults import AUTO, run
 
-from jax_ane.native import state
+from jax_ane.native import backoff_seconds
 
 EVERY_CASE = """
 from cases import CASES
@@ -67,7 +67,7 @@ def test_a_cache_that_cannot_be_written_costs_one_notice(mac):
 def test_a_bad_back_off_is_named(value, monkeypatch):
     monkeypatch.setenv("JAX_ANE_BACKOFF_SECONDS", value)
     with pytest.raises(ValueError, match="JAX_ANE_BACKOFF_SECONDS"):
-        state.backoff_seconds()
+        backoff_seconds()
 
 
 @pytest.mark.slow

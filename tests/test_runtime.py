@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_ane import native
 from jax_ane._native import mil
-from jax_ane.native import state
 
-state.register()
+native.register()
 
 TICKET = jax.ShapeDtypeStruct((2,), jnp.uint32)
 NO_TICKET = np.zeros(2, np.uint32)
@@ -131,9 +131,9 @@ def assert_close(actual, expected):
 
 
 def counted(function, *args):
-    before = state.stats()
+    before = native.stats()
     results = jax.block_until_ready(function(*args))
-    return results, state.stats() - before
+    return results, native.stats() - before
 
 
 def run_python(code, **environment):
@@ -276,14 +276,6 @@ def test_a_wrong_call_is_an_error_and_the_next_one_works(call, message):
     assert_close(STEP(x, w, dy), reference(x, w, dy))
 
 
-@pytest.mark.parametrize("variable", ["JAX_ANE_DEVICE", "JAX_ANE_CHIP", "JAX_ANE_SYSTEM_ROOT"])
-def test_a_bad_setting_is_named(variable, monkeypatch):
-    monkeypatch.setattr(state, "_registered", False)
-    monkeypatch.setenv(variable, "bogus")
-    with pytest.raises(ValueError, match=f"{variable} must be .* got 'bogus'"):
-        state.register()
-
-
 def test_a_process_announces_once_and_exits_with_work_in_flight():
     done = run_python("""
         x, w, dy = t.KERNEL.arguments()
@@ -295,8 +287,3 @@ def test_a_process_announces_once_and_exits_with_work_in_flight():
     lines = [line for line in done.stderr.splitlines() if line.startswith("jax_ane: ")]
     assert done.returncode == 0, done.stderr
     assert len(lines) == 3 and "using" in lines[0] and "NaN" in lines[1] and "half_product" in lines[2]
-
-
-def test_asking_for_an_absent_engine_fails(tmp_path):
-    done = run_python("t.state.device()", JAX_ANE_DEVICE="ane", JAX_ANE_SYSTEM_ROOT=str(tmp_path))
-    assert "JAX_ANE_DEVICE=ane, but the Neural Engine is not available" in done.stderr

@@ -4,12 +4,12 @@ import sys
 import pytest
 
 from jax_ane import _native
-from jax_ane.native import state
+from jax_ane.native import connection
 
 
 @pytest.mark.parametrize("installed", ["0.10.2", "0.10.10", "0.12.1.dev20261201+abc", "1.0"])
 def test_a_later_jaxlib_is_accepted(installed):
-    assert state._check_jaxlib(installed, "0.10.2") is None
+    assert connection._check_jaxlib(installed, "0.10.2") is None
 
 
 def test_an_earlier_jaxlib_is_refused_by_name_and_jax_still_works():

@@ -1,7 +1,6 @@
 #include "apple/apple.h"
 
 #include <atomic>
-#include <cstdlib>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -9,7 +8,7 @@
 #include "apple/e5rt.h"
 #include "apple/in_memory.h"
 #include "apple/route.h"
-#include "device/chips.h"
+#include "chips/chips.h"
 #include "mil/builder.h"
 #include "mil/printer.h"
 
@@ -63,7 +62,7 @@ ProgramSource TrivialProgram(mil::Dialect dialect) {
   mil::Builder builder;
   const mil::ValueId x = builder.Input("in00", {mil::DType::kFp16, {1, 1, 32, 32}});
   builder.Output("out00", builder.Op("mul", {{"x", {x}}, {"y", {builder.Constant(mil::Literal::Fp16(3))}}}));
-  return {"a trivial program", mil::Print(builder.program(), dialect), ""};
+  return {"a trivial program", mil::Code(builder.program(), dialect), ""};
 }
 
 // A route, and what its past says about its failures.
@@ -77,7 +76,7 @@ class OpenRoute {
   std::unique_ptr<Executable> Load(const ProgramSource& source) {
     try {
       std::unique_ptr<Executable> executable = route_->Load(source, Route::Cache::kUse);
-      accepted_ = source.mil.starts_with("program(1.0)") ? mil::Dialect::k1_0 : mil::Dialect::k1_3;
+      accepted_ = source.code.text().starts_with("program(1.0)") ? mil::Dialect::k1_0 : mil::Dialect::k1_3;
       return executable;
     } catch (DeviceError& error) {
       if (IsRejection(error)) error.kind = Reconsider(error.kind);
@@ -140,9 +139,13 @@ class AppleDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> OpenAppleDevice(const std::string& root) {
-  const char* setting = std::getenv("JAX_ANE_ROUTE");
-  const std::string wanted = setting && *setting ? setting : "auto";
+std::vector<std::string> AppleRouteNames() {
+  std::vector<std::string> names;
+  for (const RouteEntry& route : kRoutes) names.push_back(route.name);
+  return names;
+}
+
+std::unique_ptr<Device> OpenAppleDevice(const std::string& root, const std::string& wanted) {
   const std::shared_ptr<Host> host = OpenHost(root);
   std::vector<std::unique_ptr<OpenRoute>> routes;
   std::string passed_over;
@@ -159,7 +162,7 @@ std::unique_ptr<Device> OpenAppleDevice(const std::string& root) {
   }
   if (routes.empty()) {
     throw DeviceError(Step::kOpen, passed_over.empty()
-                                       ? "JAX_ANE_ROUTE names no route: " + wanted
+                                       ? "there is no route named " + wanted
                                        : "on " + host->machine.ToString() + ", " + passed_over);
   }
   if (!passed_over.empty()) apple::Warn("using the slower " + routes[0]->name() + " route", passed_over);

@@ -8,15 +8,18 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "device/device.h"
 
 namespace ane {
 
-// The device has every route that this system offers, or only the one that JAX_ANE_ROUTE names. The driver
-// reads that variable itself, so that a process which compiles for this one numbers its routes alike. Throws
-// a DeviceError of Step::kOpen with the reason when there is no engine that we can drive.
-std::unique_ptr<Device> OpenAppleDevice(const std::string& root);
+// Best first.
+std::vector<std::string> AppleRouteNames();
+
+// The device has only the route that is wanted or, for "auto", every route that this system offers. Throws a
+// DeviceError of Step::kOpen with the reason when there is no engine that we can drive.
+std::unique_ptr<Device> OpenAppleDevice(const std::string& root, const std::string& wanted);
 
 // For each route, why this system does not offer it; empty if it does.
 std::map<std::string, std::string> SurveyAppleRoutes(const std::string& root);

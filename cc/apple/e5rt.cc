@@ -11,7 +11,6 @@
 
 #include "apple/espresso.h"
 #include "apple/staging.h"
-#include "mil/parser.h"
 
 namespace ane::apple {
 namespace {
@@ -124,7 +123,7 @@ class E5rtExecutable final : public Executable {
 
   void Compile(const ProgramSource& source) {
     const Espresso& api = *api_;
-    signature_ = mil::SignatureOf(mil::Parse(source.mil));
+    signature_ = mil::SignatureOf(source.code.program());
     const std::filesystem::path& directory =
         parts_.emplace(host_->objc.TemporaryDirectory()).directory.path();
     const std::filesystem::path text = WriteProgram(directory / "source", source);

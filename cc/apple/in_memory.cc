@@ -12,7 +12,6 @@
 #include "apple/slots.h"
 #include "apple/staging.h"
 #include "mil/blob.h"
-#include "mil/parser.h"
 
 namespace ane::apple {
 namespace {
@@ -84,7 +83,7 @@ class InMemoryExecutable final : public Executable {
 
  private:
   void Describe(const ProgramSource& source) {
-    signature_ = mil::SignatureOf(mil::Parse(source.mil));
+    signature_ = mil::SignatureOf(source.code.program());
     if (signature_.inputs.size() > kMaxPorts || signature_.outputs.size() > kMaxPorts) {
       throw std::invalid_argument("it has more than " + std::to_string(kMaxPorts) + " inputs or outputs");
     }
@@ -94,8 +93,8 @@ class InMemoryExecutable final : public Executable {
       Id file = objc_.Dictionary({{"offset", objc_.Number(0)}, {"data", objc_.Data(source.weights)}});
       weights = objc_.Dictionary({{mil::kBlobPath, file}});
     }
-    Id descriptor =
-        Require(framework_.new_descriptor.OnClass(objc_.Data(source.mil), weights, kNil), "a descriptor");
+    Id descriptor = Require(framework_.new_descriptor.OnClass(objc_.Data(source.code.text()), weights, kNil),
+                            "a descriptor");
     model_ = objc_.Retain(Require(framework_.new_model.OnClass(descriptor), "a model"));
     identifier_ = objc_.Text(framework_.identifier.On(model_.get()));
   }

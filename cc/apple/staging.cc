@@ -100,7 +100,7 @@ PrivateDirectory::~PrivateDirectory() { Delete(path_); }
 fs::path WriteProgram(const fs::path& directory, const ProgramSource& source) {
   fs::remove_all(directory);
   fs::create_directories(directory / "weights");
-  WriteFile(directory / "model.mil", source.mil);
+  WriteFile(directory / "model.mil", source.code.text());
   if (!source.weights.empty()) WriteFile(directory / "weights" / "weight.bin", source.weights);
   return directory / "model.mil";
 }

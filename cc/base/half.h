@@ -5,19 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/half_type.h"
+
 namespace ane {
-
-using Half = uint16_t;  // The bits of an IEEE binary16 value.
-
-inline constexpr float kHalfMax = 65504.0f;
-inline constexpr float kHalfMinNormal = 0x1p-14f;
-
-// What float16 operands mean.
-enum class Reading {
-  kIeee,
-  kEngine,   // NaN is +inf.
-  kFlushed,  // Likewise, and subnormals are zero.
-};
 
 float ToFloat(Half value);
 // Rounds to nearest, ties to even, as every host conversion does.

@@ -14,7 +14,7 @@
 #include <cstring>
 #include <limits>
 
-#include "base/half.h"
+#include "base/half_type.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>

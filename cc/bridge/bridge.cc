@@ -9,7 +9,6 @@
 #include <stdexcept>
 
 #include "mil/blob.h"
-#include "mil/parser.h"
 #include "mil/types.h"
 #include "runtime/loans.h"
 #include "runtime/runtime.h"
@@ -23,7 +22,7 @@ size_t StrideBytes(const mil::Type& type) { return RowStrideBytes(type.columns()
 
 // The device would find these faults too, but only after trying every form of the program.
 mil::Signature VerifiedSignature(const ProgramSource& source) {
-  const mil::Program program = mil::Parse(source.mil);
+  const mil::Program& program = source.code.program();
   mil::Verify(program);
   for (const mil::Operation& operation : program.operations) {
     for (const auto& [name, literal] : operation.attributes) {
@@ -126,10 +125,11 @@ std::string Bridge::DeviceName() {
   return runtime_.device().name();
 }
 
-Bridge::Handle Bridge::Compile(ProgramSource source) {
+Bridge::Handle Bridge::Compile(std::string name, std::string text, std::string weights) {
   const auto call = Enter();
   // Our parser skips a byte-order mark, but Apple's is not known to.
-  if (source.mil.starts_with("\xEF\xBB\xBF")) source.mil.erase(0, 3);
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  const ProgramSource source{std::move(name), std::move(text), std::move(weights)};
   auto program = std::make_shared<Program>();
   program->signature = VerifiedSignature(source);
   program->executable = runtime_.device().Load(source);

@@ -40,7 +40,7 @@ class Bridge {
 
   std::string DeviceName();
 
-  Handle Compile(ProgramSource source);
+  Handle Compile(std::string name, std::string text, std::string weights);
   mil::Signature SignatureOf(Handle program);
   // Each name of the program needs a surface of exactly its type.
   void Evaluate(Handle program, const Bindings& inputs, const Bindings& outputs);

@@ -1,17 +1,20 @@
 // The only source of libjax_ane that the extension lacks. It owns the runtime of a process without Python.
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <new>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
 #include "bridge/bridge.h"
-#include "bridge/environment.h"
 #include "bridge/include/jax_ane.h"
 #include "mil/blob.h"
+#include "runtime/runtime.h"
 
 namespace ane {
 namespace {
@@ -19,10 +22,30 @@ namespace {
 using Mistake = std::invalid_argument;
 static_assert(std::size(jax_ane_type{}.shape) == mil::kMaxRank);
 
+// pip puts this library in jax_ane/lib, and OpenBLAS in scipy_openblas32/lib. A Mac uses neither path.
+std::string InstalledOpenBlas() {
+  namespace fs = std::filesystem;
+  Dl_info self;
+  if (dladdr(reinterpret_cast<void*>(&InstalledOpenBlas), &self) != 0) {
+    std::error_code absent;
+    const fs::path packages = fs::canonical(self.dli_fname, absent).parent_path().parent_path().parent_path();
+    for (const auto& entry : fs::directory_iterator(packages / "scipy_openblas32/lib", absent)) {
+      if (entry.path().filename().string().starts_with("libscipy_openblas")) return entry.path();
+    }
+  }
+  return "libopenblas.so.0";
+}
+
+Options ProcessOptions() {
+  Options options = OptionsFromEnvironment();
+  if (options.openblas_path.empty()) options.openblas_path = InstalledOpenBlas();
+  return options;
+}
+
 struct Process {
   const int id = getpid();
   Stats stats;
-  std::optional<Runtime> runtime{std::in_place, OptionsFromEnvironment(), stats};
+  std::optional<Runtime> runtime{std::in_place, ProcessOptions(), stats};
   Bridge bridge{*runtime};
 };
 
@@ -142,8 +165,8 @@ jax_ane_status jax_ane_compile(const char* text, const void* weights, size_t wei
                                jax_ane_handle* program) {
   return Guarded([&] {
     *Given(program, "program") = 0;
-    *program = TheBridge().Compile(
-        {"main", Given(text, "text"), std::string(Bytes(weights, weights_bytes, "weights"))});
+    *program = TheBridge().Compile("main", Given(text, "text"),
+                                   std::string(Bytes(weights, weights_bytes, "weights")));
   });
 }
 

@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "mil/code.h"
+
 namespace ane {
 
 class DeviceError : public std::runtime_error {
@@ -32,6 +34,8 @@ class DeviceError : public std::runtime_error {
 constexpr size_t RowStrideBytes(size_t columns, size_t element_bytes = 2) {
   return (columns * element_bytes + 63) / 64 * 64;
 }
+
+constexpr int64_t kRowMultiple = RowStrideBytes(1) / 2;  // The same in float16 elements.
 
 // Memory that both the host and the device can reach. The host touches it through a SurfaceLock.
 class Surface {
@@ -65,10 +69,12 @@ class SurfaceLock {
 };
 
 struct ProgramSource {
-  std::string name;     // For messages only.
-  std::string mil;      // The program's text.
-  std::string weights;  // The one blob file, `@model_path/weights/weight.bin`; empty when there is none (C16).
-  size_t route = 0;     // An index into Device::routes().
+  std::string name;  // For messages only.
+  mil::Code code;
+  std::string
+      weights;       // The one blob file, `@model_path/weights/weight.bin`; empty when there is none (C16).
+  size_t route = 0;  // An index into Device::routes().
+  bool is_backward = false;  // Whether it is a kernel's backward pass. It changes no result.
 };
 
 // A compiled and loaded program. Destroying it unloads it. It must not outlive its device.
@@ -84,7 +90,7 @@ class Executable {
 class Device {
  public:
   virtual ~Device() = default;
-  // "ane" or "emulator".
+  // "ane", "emulator" or "null".
   virtual std::string name() const = 0;
   // The chip that the device is or imitates: "m1" to "m5", or "portable".
   virtual std::string chip() const = 0;

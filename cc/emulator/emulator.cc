@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "base/buffer.h"
-#include "device/chips.h"
+#include "chips/chips.h"
 #include "emulator/execute.h"
 #include "emulator/schedule.h"
 
@@ -19,7 +19,7 @@ using Step = DeviceError::Step;
 
 Schedule Compile(const ProgramSource& source, const Chip* chip) {
   try {
-    return emulator::MakeSchedule(source.mil, source.weights, chip);
+    return emulator::MakeSchedule(source.code.program(), source.weights, chip);
   } catch (const mil::Error& error) {
     throw DeviceError(Step::kCompile, "cannot compile " + source.name + ": " + error.what());
   }

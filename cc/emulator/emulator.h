@@ -1,4 +1,4 @@
-// Runs MIL text on the CPU: as a Neural Engine would, or in plain float32.
+// Runs MIL on the CPU: as a Neural Engine would, or in plain float32.
 #pragma once
 
 #include <memory>
@@ -11,7 +11,7 @@
 
 namespace ane {
 
-// A device with the arithmetic and the hazards reported of `chip` (see device/chips.h).
+// A device with the arithmetic and the hazards reported of `chip` (see chips/chips.h).
 std::unique_ptr<Device> OpenEmulator(std::string_view chip, std::shared_ptr<Blas> blas);
 
 // The same interpreter in IEEE float32, with no rounding to float16 and no hazards: NaN propagates.

@@ -3,8 +3,8 @@
 #include <span>
 
 #include "base/blas.h"
-#include "device/chips.h"
-#include "emulator/schedule.h"
+#include "chips/chips.h"
+#include "emulator/steps.h"
 
 namespace ane::emulator {
 

@@ -1,7 +1,7 @@
 #include <map>
 
 #include "base/buffer.h"
-#include "emulator/schedule.h"
+#include "emulator/steps.h"
 
 namespace ane::emulator {
 namespace {

@@ -7,7 +7,6 @@
 #include "device/device.h"
 #include "emulator/constants.h"
 #include "emulator/step_builder.h"
-#include "mil/parser.h"
 #include "mil/types.h"
 
 namespace ane::emulator {
@@ -329,8 +328,7 @@ class Scheduler {
 
 }  // namespace
 
-Schedule MakeSchedule(std::string_view text, std::string_view weights, const Chip* chip) {
-  const mil::Program program = mil::Parse(text);
+Schedule MakeSchedule(const mil::Program& program, std::string_view weights, const Chip* chip) {
   Verify(program);
   return Scheduler(program, weights, chip).Run();
 }

@@ -4,7 +4,7 @@
 #include <variant>
 #include <vector>
 
-#include "emulator/schedule.h"
+#include "emulator/steps.h"
 
 namespace ane::emulator {
 

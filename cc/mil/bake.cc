@@ -4,19 +4,18 @@
 #include "mil/bake.h"
 
 #include <algorithm>
-#include <cmath>
 #include <optional>
 #include <set>
 #include <vector>
 
 #include "mil/blob.h"
 #include "mil/builder.h"
+#include "mil/int8.h"
 
 namespace ane::mil {
 namespace {
 
 const Shape kToChannelFirst = {0, 3, 1, 2}, kFromChannelFirst = {0, 2, 3, 1};
-constexpr float kInt8Max = 127;
 
 bool IsElementwise(const std::string& kind) {
   static const std::set<std::string> kinds = {"add", "exp", "maximum", "minimum", "mul", "real_div", "sub"};
@@ -158,14 +157,7 @@ class Baker {
     std::vector<float> row(shape[1]);
     for (size_t i = 0; i < scales.size(); ++i) {
       HalfToFloat(&dense[i * row.size()], row.data(), row.size());
-      float peak = 0;
-      for (float x : row) peak = std::max(peak, std::abs(x));
-      scales[i] = std::max<Half>(ToHalf(peak / kInt8Max), 1);
-      if (ToFloat(scales[i]) * (kInt8Max + 0.5f) < peak) ++scales[i];  // A subnormal scale is coarse.
-      const float inverse = 1 / ToFloat(scales[i]);
-      std::ranges::transform(row, &rounded[i * row.size()], [&](float x) {
-        return static_cast<int8_t>(std::clamp(x * inverse + std::copysign(0.5f, x), -kInt8Max, kInt8Max));
-      });
+      scales[i] = QuantizeChannel(row, {&rounded[i * row.size()], row.size()});
     }
     return builder_.Op("constexpr_affine_dequantize", {},
                        {{"axis", Literal::Int(0)},

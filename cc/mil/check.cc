@@ -4,7 +4,6 @@
 #include <map>
 #include <string>
 
-#include "device/rules.h"
 #include "mil/blob.h"
 #include "mil/types.h"
 
@@ -52,7 +51,7 @@ class Checker {
  private:
   // A rule is usually broken many times over, and its first line says enough.
   void Report(int number, const Operation& operation, const std::string& finding) {
-    const Rule& rule = RuleNumbered(number);
+    const ChipRule& rule = RuleNumbered(number);
     const int limit = rule.LimitOn(chip_.name);
     if (limit == 0) return;
     broken_.emplace(number, "line " + std::to_string(operation.line) + ": `" + operation.name + "` " +

@@ -1,7 +1,7 @@
-// Holds a program to a chip's rules (device/rules.h).
+// Holds a program to a chip's rules (chips/chips.h).
 #pragma once
 
-#include "device/chips.h"
+#include "chips/chips.h"
 #include "mil/ir.h"
 
 namespace ane::mil {

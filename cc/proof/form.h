@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "device/chips.h"
+#include "chips/chips.h"
 #include "device/device.h"
 #include "mil/builder.h"
 #include "mil/ir.h"

@@ -78,7 +78,7 @@ void CompileInHelper(std::vector<std::string> command, const std::string& route,
                      const ProgramSource& source) {
   if (command.empty()) Fail("is not available");
   const File input = UnnamedFile(), output = UnnamedFile();
-  for (const std::string* bytes : {&source.mil, &source.weights}) {
+  for (const std::string* bytes : {&source.code.text(), &source.weights}) {
     if (std::fwrite(bytes->data(), 1, bytes->size(), input.get()) != bytes->size()) {
       FailWithCode("could not be given the program", errno);
     }
@@ -86,7 +86,7 @@ void CompileInHelper(std::vector<std::string> command, const std::string& route,
   if (std::fflush(input.get()) != 0) FailWithCode("could not be given the program", errno);
   std::rewind(input.get());
 
-  command.insert(command.end(), {route, std::to_string(source.mil.size())});
+  command.insert(command.end(), {route, std::to_string(source.code.text().size())});
   const int status = Wait(Spawn(command, input.get(), output.get()));
   if (!WIFEXITED(status)) Fail("ended by signal " + std::to_string(WTERMSIG(status)));
   if (WEXITSTATUS(status) == 0) return;

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "mil/check.h"
-#include "mil/parser.h"
 #include "mil/printer.h"
 #include "mil/types.h"
 
@@ -46,13 +45,22 @@ std::string ShapesOf(const std::vector<mil::Port>& ports) {
                                   : text;
 }
 
+bool ReadsBlobs(const mil::Program& program) {
+  for (const mil::Operation& operation : program.operations) {
+    for (const auto& [name, literal] : operation.attributes) {
+      if (std::holds_alternative<mil::BlobRef>(literal.data)) return true;
+    }
+  }
+  return false;
+}
+
 // A program that any working system runs. Its names are new, so that no cache stands in for the compiler.
 ProgramSource Canary() {
   mil::Builder builder;
   const std::string name = "canary_" + std::to_string(std::random_device()());
   const mil::ValueId x = builder.Input(name, {mil::DType::kFp16, {1, 32, 1, 32}});
   builder.Output(name + "_out", builder.Op("mul", {{"x", {x}}, {"y", {x}}}));
-  return {"a test of the device", Print(builder.program()), ""};
+  return {"a test of the device", mil::Code(builder.program()), ""};
 }
 
 }  // namespace
@@ -64,7 +72,7 @@ class Ladder::Candidate {
   Candidate(Ladder& ladder, const ProgramSource& source, ProbeMaker maker)
       : source(source),
         ladder_(ladder),
-        program_(mil::Parse(source.mil)),
+        program_(source.code.program()),
         signature_(SignatureOf(program_)),
         maker_(std::move(maker)) {
     try {
@@ -87,7 +95,7 @@ class Ladder::Candidate {
     std::unique_ptr<Executable> executable = Load(rung, route, made_up_weights_);
     if (!prover_) {
       prover_.emplace(signature_, ladder_.Emulator(),
-                      ProgramSource{source.name, source.mil, made_up_weights_}, maker_,
+                      ProgramSource{source.name, source.code, made_up_weights_}, maker_,
                       ladder_.host_.reporter);
     }
     const Prover::Finding finding = prover_->Test(*executable, *ladder_.inner_);
@@ -110,27 +118,27 @@ class Ladder::Candidate {
     const Chip& chip = ChipNamed(ladder_.chip());
     if (&rung == kRungs) {
       mil::Check(program_, chip);
-      return ladder_.loader_.Load({source.name, source.mil, weights, route});
+      return ladder_.loader_.Load({source.name, source.code, weights, route, source.is_backward});
     }
     Form form = rung.is_packed    ? Packed(program_, chip)
                 : rung.pieces > 1 ? Split(program_, rung.pieces)
                                   : Whole(program_);
-    std::vector<std::string> texts;
+    std::vector<mil::Code> pieces;
     for (const auto& step : form.steps) {
       if (const auto* run = std::get_if<Form::Run>(&step)) {
-        mil::Check(mil::Parse(texts.emplace_back(Print(run->program, rung.dialect))), chip);
+        mil::Check(pieces.emplace_back(run->program, rung.dialect).program(), chip);
       }
     }
     std::vector<std::unique_ptr<Executable>> programs;
-    for (const std::string& text : texts) {
-      const bool has_blobs = text.find("BLOBFILE") != std::string::npos;
-      programs.push_back(ladder_.loader_.Load({source.name, text, has_blobs ? weights : "", route}));
+    for (const mil::Code& piece : pieces) {
+      const std::string blobs = ReadsBlobs(piece.program()) ? weights : "";
+      programs.push_back(ladder_.loader_.Load({source.name, piece, blobs, route, source.is_backward}));
     }
     return Assemble(std::move(form), std::move(programs), ladder_.host_.temporaries);
   }
 
   Ladder& ladder_;
-  const mil::Program program_;
+  const mil::Program& program_;
   const mil::Signature signature_;
   const ProbeMaker maker_;
   std::string made_up_weights_;
@@ -141,20 +149,21 @@ class Ladder::Candidate {
 class Ladder::Trusted final : public Executable {
  public:
   Trusted(Ladder& ladder, const ProgramSource& source, std::unique_ptr<Executable> inner, bool on_cpu)
-      : ladder_(ladder), name_(source.name), mil_(source.mil), inner_(std::move(inner)), on_cpu_(on_cpu) {}
+      : ladder_(ladder), name_(source.name), code_(source.code), inner_(std::move(inner)), on_cpu_(on_cpu) {}
 
   void Evaluate(std::span<Surface* const> inputs, std::span<Surface* const> outputs) override {
     if (on_cpu_) ++ladder_.host_.reporter.fallbacks;
     try {
       inner_->Evaluate(inputs, outputs);
     } catch (const DeviceError& error) {
-      throw DeviceError(error.step, ladder_.Identify(name_, mil_) + ": " + error.what(), error.kind);
+      throw DeviceError(error.step, ladder_.Identify(name_, code_) + ": " + error.what(), error.kind);
     }
   }
 
  private:
   Ladder& ladder_;
-  const std::string name_, mil_;
+  const std::string name_;
+  const mil::Code code_;
   const std::unique_ptr<Executable> inner_;
   const bool on_cpu_;
 };
@@ -179,21 +188,21 @@ Device& Ladder::Emulator() {
   return *emulator_;
 }
 
-std::string Ladder::Identify(const std::string& name, const std::string& mil) {
+std::string Ladder::Identify(const std::string& name, const mil::Code& code) {
   std::string text = "kernel " + name + " (";
   try {
-    const mil::Signature signature = SignatureOf(mil::Parse(mil));
+    const mil::Signature signature = SignatureOf(code.program());
     text += "inputs " + ShapesOf(signature.inputs) + "; outputs " + ShapesOf(signature.outputs) + "; ";
   } catch (const mil::Error&) {
     // The message is then about the text.
   }
   return text + "chip " + chip() + ", " + (is_engine_ ? os_build() : this->name()) + "; " +
-         verdicts_.SaveProgram(mil) + ")";
+         verdicts_.SaveProgram(code.text()) + ")";
 }
 
 Ladder::Climb Ladder::ClimbRoute(Candidate& candidate, size_t route) {
   const std::optional<Verdict> known =
-      is_engine_ ? verdicts_.Find(routes()[route], candidate.source.mil) : std::nullopt;
+      is_engine_ ? verdicts_.Find(routes()[route], candidate.source.code.text()) : std::nullopt;
   if (known && known->form.empty()) return {nullptr, *known, false};
   // A form that proved itself goes first, and without probes. If it no longer loads, the others follow.
   std::vector<const Rung*> order;
@@ -268,8 +277,8 @@ std::unique_ptr<Executable> Ladder::Choose(Candidate& candidate, bool& on_cpu) {
   for (size_t route : order) {
     Climb climb = ClimbRoute(candidate, route);
     if (climb.executable) {
-      if (climb.is_news) verdicts_.Keep(names[route], source.mil, climb.verdict);
-      for (const auto& [other, verdict] : doubtful) verdicts_.Keep(names[other], source.mil, verdict);
+      if (climb.is_news) verdicts_.Keep(names[route], source.code.text(), climb.verdict);
+      for (const auto& [other, verdict] : doubtful) verdicts_.Keep(names[other], source.code.text(), verdict);
       if (route != 0 || climb.verdict.form != kRungs[0].name) {
         const std::string how = climb.verdict.form + ", on the " + names[route] + " route";
         host_.reporter.announce_once(how, "kernel " + source.name + ", and perhaps others, will use " + how +
@@ -280,7 +289,7 @@ std::unique_ptr<Executable> Ladder::Choose(Candidate& candidate, bool& on_cpu) {
     reasons += "\nOn the " + names[route] + " route:" + climb.verdict.reasons;
     if (!is_engine_ || !climb.is_news) continue;
     if (IsHealthy(route)) {
-      verdicts_.Keep(names[route], source.mil, climb.verdict);
+      verdicts_.Keep(names[route], source.code.text(), climb.verdict);
     } else {
       doubtful.emplace_back(route, climb.verdict);
     }
@@ -292,10 +301,10 @@ std::unique_ptr<Executable> Ladder::Choose(Candidate& candidate, bool& on_cpu) {
         "JAX_ANE_DEVICE=auto to allow that." +
             reasons);
   }
-  std::unique_ptr<Executable> executable = Emulator().Load({source.name, source.mil, source.weights});
+  std::unique_ptr<Executable> executable = Emulator().Load({source.name, source.code, source.weights});
   host_.reporter.announce_once(
       "cpu " + source.name,
-      "warning: " + Identify(source.name, source.mil) +
+      "warning: " + Identify(source.name, source.code) +
           " does not work on the device in any form; it runs on the CPU and counts in stats().fallbacks." +
           reasons);
   on_cpu = true;
@@ -311,9 +320,9 @@ std::unique_ptr<Executable> Ladder::Load(const ProgramSource& source, ProbeMaker
     return std::make_unique<Trusted>(*this, source, std::move(executable), on_cpu);
   } catch (const mil::Error& error) {
     throw DeviceError(Step::kCompile,
-                      "cannot compile " + Identify(source.name, source.mil) + ": " + error.what());
+                      "cannot compile " + Identify(source.name, source.code) + ": " + error.what());
   } catch (const DeviceError& error) {
-    throw DeviceError(error.step, Identify(source.name, source.mil) + ": " + error.what(), error.kind);
+    throw DeviceError(error.step, Identify(source.name, source.code) + ": " + error.what(), error.kind);
   }
 }
 

@@ -49,7 +49,7 @@ class Ladder final : public Device {
   Climb ClimbRoute(Candidate& candidate, size_t route);
   bool IsHealthy(size_t route);
   std::unique_ptr<Executable> Choose(Candidate& candidate, bool& on_cpu);
-  std::string Identify(const std::string& name, const std::string& mil);
+  std::string Identify(const std::string& name, const mil::Code& code);
   Device& Emulator();
 
   const std::unique_ptr<Device> inner_;

@@ -13,7 +13,6 @@ using Clock = std::chrono::steady_clock;
 using Kind = DeviceError::Kind;
 using Step = DeviceError::Step;
 
-constexpr size_t kMaxLoaded = 96;  // C11, with room for other processes.
 constexpr int kMaxPassingFailures = 2;
 
 }  // namespace
@@ -78,9 +77,15 @@ void Loader::Unload(const Program& program) {
 bool Loader::TrimTo(size_t (*keep)(size_t loaded)) {
   std::lock_guard lock(residents_mutex_);
   const size_t before = residents_.size();
-  for (auto at = residents_.begin(); at != residents_.end() && residents_.size() > keep(before);) {
-    at = at->executable.use_count() == 1 ? residents_.erase(at) : std::next(at);
-  }
+  const auto has_weights = [](const Resident& resident) { return !resident.program->source.weights.empty(); };
+  const auto unload = [&](bool spare_weights) {
+    for (auto at = residents_.begin(); at != residents_.end() && residents_.size() > keep(before);) {
+      const bool stays = at->executable.use_count() > 1 || (spare_weights && has_weights(*at));
+      at = stays ? std::next(at) : residents_.erase(at);
+    }
+  };
+  if (std::cmp_less_equal(std::ranges::count_if(residents_, has_weights), kMaxWithWeights)) unload(true);
+  unload(false);
   return residents_.size() < before;
 }
 

@@ -1,5 +1,6 @@
 // Gets programs onto a device and keeps them usable there, whatever their form: it waits out the compiler
-// service, and works around the caps on loaded programs and on compiles (C11).
+// service, and works around the caps on loaded programs and on compiles (C11). It alone decides which
+// programs are loaded.
 #pragma once
 
 #include <chrono>
@@ -20,6 +21,10 @@ inline constexpr std::string_view kRestartAdvice = "restart the process to compi
 // Thread-safe.
 class Loader {
  public:
+  static constexpr size_t kMaxLoaded = 96;  // C11, with room for other processes.
+  // Programs that hold weights are slow to load again, so up to this many are the last to be unloaded.
+  static constexpr size_t kMaxWithWeights = 80;
+
   Loader(Device& device, const Settings& settings, const Reporter& reporter)
       : device_(device), settings_(settings), reporter_(reporter) {}
 
@@ -36,7 +41,8 @@ class Loader {
   std::shared_ptr<Executable> Acquire(const Program& program);
   std::shared_ptr<Executable> Find(const Program& program);
   void Unload(const Program& program);
-  // Unloads programs that are not running, oldest first. Returns whether there were any.
+  // Unloads programs that are not running, oldest first but for those that are spared. Returns whether there
+  // were any.
   bool TrimTo(size_t (*keep)(size_t loaded));
   std::unique_ptr<Executable> LoadPatiently(const ProgramSource& source);
   std::unique_ptr<Executable> LoadThroughHelper(const ProgramSource& source);

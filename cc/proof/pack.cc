@@ -13,7 +13,6 @@ using mil::Literal;
 using mil::Shape;
 using mil::ValueId;
 
-constexpr int64_t kRowMultiple = RowStrideBytes(1) / sizeof(Half);
 constexpr size_t kMaxJoined = 8;  // C22.
 
 // A matrix in a packed tensor whose channels hold `width` elements each.

@@ -12,6 +12,7 @@ namespace fs = std::filesystem;
 // Raise it when the forms, the probes or the file change, so that everything is proved again.
 constexpr std::string_view kVersion = "jax_ane verdict 1";
 constexpr size_t kDigestSize = 32, kMaxFileBytes = 1 << 16;
+constexpr size_t kMaxUnsaved = 1024;  // Beyond it one is forgotten for each new one, which costs only time.
 
 // 128-bit FNV-1a. It guards against accident, not against malice.
 std::string Digest(std::string_view bytes) {
@@ -52,7 +53,9 @@ void Verdicts::Keep(const std::string& route, std::string_view mil, const Verdic
   const std::string header = HeaderOf(route, mil), body = header + verdict.form + "\n" + verdict.reasons;
   std::lock_guard lock(mutex_);
   unsaved_.erase(header);
-  if (!Write(PathOf(header), body + Digest(body))) unsaved_[header] = verdict;
+  if (Write(PathOf(header), body + Digest(body))) return;
+  if (unsaved_.size() == kMaxUnsaved) unsaved_.erase(unsaved_.begin());
+  unsaved_[header] = verdict;
 }
 
 std::string Verdicts::SaveProgram(std::string_view mil) {

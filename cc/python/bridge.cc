@@ -1,4 +1,4 @@
-// What jax_ane/runtime.py is built on.
+// What jax_ane/native/programs.py is built on.
 #include "bridge/bridge.h"
 
 #include <nanobind/ndarray.h>
@@ -47,8 +47,8 @@ mil::Type TypeOf(mil::Shape shape, std::string_view dtype) {
 }
 
 Handle Compile(const std::string& name, const std::string& text, const nb::bytes& weights) {
-  ProgramSource source{name, text, {weights.c_str(), weights.size()}};
-  return WithoutGil([&](Bridge& bridge) { return bridge.Compile(std::move(source)); });
+  std::string blobs(weights.c_str(), weights.size());
+  return WithoutGil([&](Bridge& bridge) { return bridge.Compile(name, text, std::move(blobs)); });
 }
 
 // Rows of bytes, padding included. The array owns the view.

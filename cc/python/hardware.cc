@@ -56,7 +56,9 @@ void BindHardware(nb::module_ module) {
       .def_prop_ro("routes", [](const RawDevice& raw) { return raw.device->routes(); })
       .def("run", Run, "route"_a, "text"_a, "weights"_a, "inputs"_a, "output_bytes"_a);
 
-  module.def("open_engine", [](const nb::bytes& root) { return RawDevice{OpenAppleDevice(root.c_str())}; });
+  module.def("open_engine", [](const nb::bytes& root, const std::string& route) {
+    return RawDevice{OpenAppleDevice(root.c_str(), route)};
+  });
   module.def("open_emulator", [](const std::string& chip, const nb::bytes& openblas_path) {
     const std::string path = openblas_path.size() ? openblas_path.c_str() : AcceleratePath("");
     return RawDevice{OpenEmulator(chip, std::make_shared<Blas>(path))};

@@ -7,12 +7,12 @@
 #include <memory>
 
 #include "base/half.h"
-#include "device/chips.h"
-#include "device/rules.h"
+#include "chips/chips.h"
 #include "mil/bake.h"
 #include "mil/blob.h"
 #include "mil/builder.h"
 #include "mil/check.h"
+#include "mil/int8.h"
 #include "mil/parser.h"
 #include "mil/printer.h"
 #include "mil/types.h"
@@ -191,18 +191,18 @@ void BindChips(nb::module_& module) {
       .def_ro("sum_limit", &Chip::sum_limit)
       .def_ro("flushes_subnormals", &Chip::flushes_subnormals);
 
-  nb::class_<Rule>(module, "Rule")
-      .def_ro("id", &Rule::id)
-      .def_ro("statement", &Rule::statement)
-      .def_ro("symptom", &Rule::symptom)
-      .def_ro("upheld_by", &Rule::upheld_by)
-      .def_ro("evidence", &Rule::evidence)
+  nb::class_<ChipRule>(module, "Rule")
+      .def_ro("id", &ChipRule::id)
+      .def_ro("statement", &ChipRule::statement)
+      .def_ro("symptom", &ChipRule::symptom)
+      .def_ro("upheld_by", &ChipRule::upheld_by)
+      .def_ro("evidence", &ChipRule::evidence)
       .def(
           "limit_on",
-          [](const Rule& rule, std::string_view chip) { return rule.LimitOn(ChipNamed(chip).name); },
+          [](const ChipRule& rule, std::string_view chip) { return rule.LimitOn(ChipNamed(chip).name); },
           "chip"_a);
 
-  module.def("rules", [] { return std::vector<Rule>(Rules().begin(), Rules().end()); });
+  module.def("rules", [] { return std::vector<ChipRule>(Rules().begin(), Rules().end()); });
   module.def(
       "check", [](std::string_view text, std::string_view chip) { Check(mil::Parse(text), ChipNamed(chip)); },
       "text"_a, "chip"_a = "portable");
@@ -224,12 +224,19 @@ nb::tuple BakeText(std::string_view text, const std::map<size_t, Array>& arrays,
   return nb::make_tuple(mil::Print(baked.program), nb::bytes(baked.weights.data(), baked.weights.size()));
 }
 
+void SnapToInt8(const nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>& channels) {
+  const size_t length = channels.shape(1);
+  for (size_t i = 0; i < channels.shape(0); ++i)
+    mil::SnapChannelToInt8({channels.data() + i * length, length});
+}
+
 }  // namespace
 
 void BindMil(nanobind::module_ module) {
   BindBuilder(module);
   BindProgram(module);
   BindChips(module);
+  module.def("snap_to_int8", SnapToInt8, "channels"_a.noconvert());
   module.def("bake", BakeText, "text"_a, "inputs"_a, "int8"_a = false);
 }
 

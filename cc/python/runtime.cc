@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "apple/apple.h"
-#include "device/chips.h"
+#include "chips/chips.h"
 #include "proof/helper.h"
 #include "proof/loader.h"
 #include "python/bindings.h"
@@ -21,21 +21,32 @@ namespace {
 namespace nb = nanobind;
 using namespace nb::literals;
 
-// Paths arrive as bytes, since they need not be UTF-8.
-void Configure(Options::Choice device, const std::string& chip, nb::bytes system_root,
-               nb::bytes openblas_path, nb::bytes cache_dir, double backoff_seconds,
-               const std::vector<nb::bytes>& compile_helper) {
-  proof::Settings proof{cache_dir.c_str(), backoff_seconds, {}};
-  for (const nb::bytes& word : compile_helper) proof.compile_helper.push_back(word.c_str());
-  Dispatcher::Get().Configure({device, chip, system_root.c_str(), openblas_path.c_str(), std::move(proof)});
+// Paths travel as bytes, since they need not be UTF-8.
+nb::bytes PathBytes(const std::string& path) { return nb::bytes(path.data(), path.size()); }
+
+Options ReadOptions() {
+  try {
+    return OptionsFromEnvironment();
+  } catch (const std::invalid_argument& error) {
+    // Nor need the value that the message quotes.
+    const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "backslashreplace");
+    throw nb::value_error(nb::cast<std::string>(message).c_str());
+  }
+}
+
+void Configure(Options options, nb::bytes openblas_path, const std::vector<nb::bytes>& compile_helper) {
+  options.openblas_path = openblas_path.c_str();
+  for (const nb::bytes& word : compile_helper) options.proof.compile_helper.push_back(word.c_str());
+  Dispatcher::Get().Configure(std::move(options));
   if (Py_AtExit([] { Dispatcher::Get().Close(); }) != 0) {
     throw std::runtime_error("jax_ane: Python has no room for another exit function");
   }
 }
 
 int CompileForParent(nb::bytes system_root, const std::string& route, nb::bytes mil, nb::bytes weights) {
-  return proof::ServeParent([&] { return OpenAppleDevice(system_root.c_str()); }, route,
-                            {"the program", {mil.c_str(), mil.size()}, {weights.c_str(), weights.size()}});
+  return proof::ServeParent(
+      [&] { return OpenAppleDevice(system_root.c_str(), route); }, route,
+      {"the program", std::string(mil.c_str(), mil.size()), {weights.c_str(), weights.size()}});
 }
 
 std::tuple<std::string, std::string, std::string> OpenDevice() {
@@ -75,8 +86,7 @@ size_t ResidentBytes(const Addresses& addresses) {
 }
 
 void EnableNullDevice(bool enabled, double backward_seconds) {
-  Dispatcher::Get().WithRuntime(
-      [&](Runtime& runtime) { runtime.null_device().Enable(enabled, backward_seconds); });
+  Dispatcher::Get().WithRuntime([&](Runtime& runtime) { runtime.UseNullDevice(enabled, backward_seconds); });
 }
 
 nb::list StopTrace() {
@@ -91,22 +101,13 @@ nb::list StopTrace() {
 nb::dict Totals() {
   const Stats& stats = Dispatcher::Get().stats;
   nb::dict totals;
-  totals["compiles"] = stats.compiles.load();
-  totals["dispatches"] = stats.dispatches.load();
-  totals["probes"] = stats.probes.load();
-  totals["retries"] = stats.retries.load();
-  totals["recomputes"] = stats.recomputes.load();
-  totals["weight_bytes_staged"] = stats.weight_bytes_staged.load();
-  totals["weight_bytes_baked"] = stats.weight_bytes_baked.load();
-  totals["activation_bytes_moved"] = stats.activation_bytes_moved.load();
-  totals["weight_grad_calls"] = stats.weight_grad_calls.load();
+#define ANE_EXPORT(name) totals[#name] = stats.name.load();
+  ANE_FOR_EACH_COUNTER(ANE_EXPORT)
+#undef ANE_EXPORT
   totals["device_seconds"] = stats.device_ns.total * 1e-9;
   totals["staging_seconds"] = stats.staging_ns.total * 1e-9;
   totals["weight_grad_seconds"] = stats.weight_grad_ns.total * 1e-9;
   totals["busy_seconds"] = stats.busy_ns.total * 1e-9;
-  totals["fallbacks"] = stats.fallbacks.load();
-  totals["nonfinite_calls"] = stats.nonfinite_calls.load();
-  totals["live_surfaces"] = stats.live_surfaces.load();
   return totals;
 }
 
@@ -127,8 +128,16 @@ void BindRuntime(nb::module_ module) {
     for (const auto& [name, handler] : Handlers()) capsules[name.c_str()] = nb::capsule(handler);
     return capsules;
   });
-  module.def("configure", Configure, "device"_a, "chip"_a, "system_root"_a, "openblas_path"_a, "cache_dir"_a,
-             "backoff_seconds"_a, "compile_helper"_a);
+  nb::class_<Options>(module, "Options")
+      .def_ro("device", &Options::device)
+      .def_ro("route", &Options::route)
+      .def_prop_ro("system_root", [](const Options& options) { return PathBytes(options.system_root); })
+      .def_prop_ro("openblas_path", [](const Options& options) { return PathBytes(options.openblas_path); })
+      .def_prop_ro("cache_dir", [](const Options& options) { return PathBytes(options.proof.cache_dir); })
+      .def_prop_ro("backoff_seconds", [](const Options& options) { return options.proof.backoff_seconds; });
+  module.def("read_options", ReadOptions);
+  module.def("configure", Configure, "options"_a, "openblas_path"_a, "compile_helper"_a);
+  module.attr("ROW_MULTIPLE") = kRowMultiple;
   module.def("compile_for_parent", CompileForParent, "system_root"_a, "route"_a, "mil"_a, "weights"_a);
   module.attr("RESTART_ADVICE") = std::string(proof::kRestartAdvice);
   module.def("open_device", OpenDevice, nb::call_guard<nb::gil_scoped_release>());

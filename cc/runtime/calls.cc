@@ -8,6 +8,7 @@
 
 #include "runtime/evaluation.h"
 #include "runtime/loans.h"
+#include "runtime/rehearsal.h"
 
 namespace ane {
 namespace {
@@ -54,9 +55,15 @@ PhaseCall BindForward(const Plan& plan, const Kernel& kernel, Arrays operands, s
   const size_t inputs = phase.operands.size(), weights = phase.weights.size();
   for (const Array& ticket : operands.subspan(inputs + weights, weights))
     tickets.push_back(ReadTicket(ticket));
-  const PhaseCall call{
-      phase,   kernel.name, kernel.forward_mil, operands.first(inputs), operands.subspan(inputs, weights),
-      tickets, {}};
+  const PhaseCall call{phase,
+                       kernel.name,
+                       kernel.forward_mil,
+                       operands.first(inputs),
+                       operands.subspan(inputs, weights),
+                       tickets,
+                       {},
+                       nullptr,
+                       Rehearse};
   CheckArrays(plan, phase.operands, call.operands);
   CheckArrays(plan, phase.weights, call.weights);
   return call;
@@ -146,8 +153,9 @@ void BackwardCall(Runtime& runtime, const Kernel& kernel, Arrays operands, Array
   CheckCount("results", results, count + 1);
   std::vector<Ticket> tickets;
   const PhaseCall forward = BindForward(*plan, kernel, operands, tickets);
-  const PhaseCall backward{phase, kernel.name, kernel.backward_mil,  operands.subspan(tape_index + 1),
-                           {},    {},          results.first(count), &forward};
+  const PhaseCall backward{phase,   kernel.name, kernel.backward_mil,  operands.subspan(tape_index + 1),
+                           {},      {},          results.first(count), &forward,
+                           Rehearse};
   CheckArrays(*plan, phase.operands, backward.operands);
   CheckResults(*plan, phase, backward.results, /*allow_half=*/true);
   const Array& factors = results.back();

@@ -10,7 +10,6 @@
 #include "base/buffer.h"
 #include "base/half.h"
 #include "runtime/loans.h"
-#include "runtime/rehearsal.h"
 
 namespace ane {
 namespace {
@@ -108,11 +107,7 @@ Outcome Evaluation::Run(const PhaseCall& call) {
   if (!Observe(call, inputs)) return Outcome::kNonFinite;
   if (format_ == Format::kHalf) ranges_.Choose(phase);
 
-  NullDevice& null_device = runtime_.null_device();
-  const bool is_null = format_ == Format::kHalf && null_device.enabled();
-  for (int slot : phase.outputs) {
-    slots_[slot] = is_null ? null_device.TakeOutput(SlotBytes(plan_.slots[slot], format_)) : NewSlot(slot);
-  }
+  for (int slot : phase.outputs) slots_[slot] = NewSlot(slot, runtime_.output_pool());
   for (int slot : phase.zeros) {
     const SurfaceLock lock(*(slots_[slot] = NewSlot(slot)), Access::kWrite);
     std::memset(lock.data<void>(), 0, SlotBytes(plan_.slots[slot], format_));
@@ -125,7 +120,6 @@ Outcome Evaluation::Run(const PhaseCall& call) {
     DrainResults(call, peaks);
     if (format_ == Format::kWide) return Outcome::kDone;
     ReadPeaks(phase, peaks);
-    if (is_null) return Outcome::kDone;  // Its peaks say nothing.
     const Ranges::Verdict verdict = ranges_.Review(phase, peaks);
     if (verdict == Ranges::Verdict::kAccept) return Outcome::kDone;
     if (verdict == Ranges::Verdict::kOutOfRange) return Outcome::kOutOfRange;
@@ -171,10 +165,9 @@ bool Evaluation::Observe(const PhaseCall& call, std::vector<Input>& inputs) {
   return true;
 }
 
-SharedSurface Evaluation::NewSlot(int slot) {
+SharedSurface Evaluation::NewSlot(int slot, SurfacePool& pool) {
   const size_t size_bytes = SlotBytes(plan_.slots[slot], format_);
-  return format_ == Format::kHalf ? runtime_.pool().Take(size_bytes)
-                                  : std::make_shared<HostSurface>(size_bytes);
+  return format_ == Format::kHalf ? pool.Take(size_bytes) : std::make_shared<HostSurface>(size_bytes);
 }
 
 // Stages the inputs whose slots do not hold them at their present exponents. Returns false if one overflows.
@@ -220,18 +213,23 @@ void Evaluation::EvaluateOnDevice(const PhaseCall& call) {
       constants[i] = found->second;
   }
   const auto probes = [&](int seed) {
-    std::optional<proof::ProbeInputs> probe = Rehearse(runtime_, plan_, call, seed);
+    std::optional<proof::ProbeInputs> probe;
+    if (call.rehearse) probe = call.rehearse(runtime_, plan_, call, seed);
     for (auto at = constants.rbegin(); probe && at != constants.rend(); ++at) {
       probe->surfaces.erase(probe->surfaces.begin() + at->first);
     }
     return probe;
   };
+  const Programs::Request request{call.name, call.mil, &call.phase != &plan_.phases[0], probes};
   std::shared_ptr<Executable> program;
-  if (!constants.empty()) program = runtime_.BakedProgramFor(call.name, call.mil, constants, probes);
-  if (!program) {
+  if (!constants.empty() && !(program = runtime_.programs().Baked(request, constants))) {
+    runtime_.AnnounceOnce("baked",
+                          std::to_string(proof::Loader::kMaxWithWeights) +
+                              " programs have baked weights, and the engine can keep no more loaded; "
+                              "the rest stream theirs in float16");
     constants.clear();
-    program = runtime_.ProgramFor(call.name, call.mil, probes);
   }
+  if (!program) program = runtime_.programs().Streaming(request);
   std::vector<Surface*> inputs, outputs;
   for (size_t i = 0; i < call.phase.inputs.size(); ++i) {
     if (!constants.contains(i)) inputs.push_back(slots_[call.phase.inputs[i]].get());
@@ -239,9 +237,6 @@ void Evaluation::EvaluateOnDevice(const PhaseCall& call) {
   for (int slot : call.phase.outputs) outputs.push_back(slots_[slot].get());
   Stopwatch stopwatch(runtime_.stats().device_ns);
   ++runtime_.stats().dispatches;
-  if (const NullDevice& null_device = runtime_.null_device(); null_device.enabled()) {
-    return null_device.Evaluate(/*is_backward=*/&call.phase != &plan_.phases[0]);
-  }
   program->Evaluate(inputs, outputs);
 }
 

@@ -15,6 +15,10 @@ namespace ane {
 // Converts a weight into pooled surfaces, unless it is resident and has them already.
 SharedWeight StageWeight(Runtime& runtime, const Array& weight, const Layout& layout);
 
+struct PhaseCall;
+// Makes inputs on which a call's program can prove itself. May decline.
+using Rehearser = std::optional<proof::ProbeInputs> (*)(Runtime&, const Plan&, const PhaseCall&, int seed);
+
 // One phase with its buffers, which have passed CheckArray. Each list is indexed by Transfer::buffer.
 struct PhaseCall {
   const Phase& phase;
@@ -24,6 +28,7 @@ struct PhaseCall {
   std::span<const Ticket> tickets;     // One for each weight.
   std::span<const Array> results;      // Empty if nobody wants them.
   const PhaseCall* forward = nullptr;  // Of a backward phase.
+  Rehearser rehearse = nullptr;        // Without one, probes are noise.
 };
 
 enum class Outcome {
@@ -59,7 +64,8 @@ class Evaluation {
   using Peaks = std::vector<Ranges::Peak>;
 
   bool Observe(const PhaseCall& call, std::vector<Input>& inputs);
-  SharedSurface NewSlot(int slot);
+  SharedSurface NewSlot(int slot, SurfacePool& pool);
+  SharedSurface NewSlot(int slot) { return NewSlot(slot, runtime_.pool()); }
   bool FillInputs(std::vector<Input>& inputs);
   void FillScalars(const Phase& phase);
   void EvaluateOnDevice(const PhaseCall& call);

@@ -29,11 +29,6 @@ class LruCache {
     return found->second.value;
   }
 
-  void SetCapacity(size_t capacity) {
-    std::lock_guard lock(mutex_);
-    EvictDownTo(capacity_ = capacity);
-  }
-
  private:
   struct Entry {
     std::shared_ptr<Value> value;
@@ -54,7 +49,7 @@ class LruCache {
     return true;
   }
 
-  size_t capacity_;
+  const size_t capacity_;
   std::mutex mutex_;
   std::unordered_map<std::string, Entry> entries_;
   uint64_t clock_ = 0;

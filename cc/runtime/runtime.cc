@@ -9,7 +9,6 @@
 
 #include "apple/apple.h"
 #include "base/pages.h"
-#include "proof/ladder.h"
 
 namespace ane {
 namespace {
@@ -20,8 +19,7 @@ constexpr bool kOnMac = true;
 constexpr bool kOnMac = false;
 #endif
 
-constexpr size_t kMaxPrograms = 96;  // C11.
-constexpr size_t kMaxPlans = 512, kMaxWidePrograms = 16;
+constexpr size_t kMaxPlans = 128, kMaxWidePrograms = 16;
 // Tapes outlive their run when gradients are taken eagerly, but also when nobody ever asks for them.
 constexpr size_t kMaxOlderTapeBytes = size_t{1} << 30, kMaxOlderTapes = 256;
 
@@ -39,7 +37,6 @@ Runtime::Runtime(Options options, Stats& stats)
     : options_(std::move(options)),
       stats_(stats),
       plans_(kMaxPlans),
-      programs_(kMaxPrograms),
       wide_programs_(kMaxWidePrograms),
       weights_({.total_bytes = MemoryBytes() / 4, .older_bytes = 0, .older_count = 0}),
       tapes_({.total_bytes = MemoryBytes() / 2,
@@ -50,49 +47,62 @@ std::shared_ptr<Blas> Runtime::EmulatorBlas() const {
   return std::make_shared<Blas>(kOnMac ? AcceleratePath("") : options_.openblas_path);
 }
 
+proof::Ladder::Host Runtime::LadderHost() {
+  return {.may_fall_back = options_.device != Options::Choice::kAne,
+          .reporter = {stats_.compiles, stats_.probes, stats_.fallbacks,
+                       std::bind_front(&Runtime::AnnounceOnce, this)},
+          .temporaries = [this](size_t size_bytes) { return pool().Take(size_bytes); },
+          .open_emulator = [this](const std::string& chip) { return OpenEmulator(chip, EmulatorBlas()); }};
+}
+
+Runtime::Target::Target(std::unique_ptr<Device> device, Runtime& runtime)
+    : ladder(
+          std::make_unique<proof::Ladder>(std::move(device), runtime.options_.proof, runtime.LadderHost())),
+      pool(*ladder, MemoryBytes() / 3, runtime.stats_.live_surfaces),
+      programs(*ladder, runtime.stats_) {}
+
 const Runtime::Backend& Runtime::Open() {
   using Choice = Options::Choice;
   std::lock_guard lock(open_mutex_);
   if (backend_) return *backend_;
 
   Backend backend;
+  std::unique_ptr<Device> device;
   std::string why_not;
   const bool may_exist = kOnMac || !options_.system_root.empty();
   if (options_.device == Choice::kAne || (options_.device == Choice::kAuto && may_exist)) {
     try {
-      backend.device = OpenAppleDevice(options_.system_root);
+      device = OpenAppleDevice(options_.system_root, options_.route);
     } catch (const DeviceError& error) {
       why_not = std::string("the Neural Engine is not available: ") + error.what();
     }
   }
-  if (!backend.device && options_.device == Choice::kAne) {
+  if (!device && options_.device == Choice::kAne) {
     throw DeviceError(DeviceError::Step::kOpen, "JAX_ANE_DEVICE=ane, but " + why_not);
   }
 
-  if (backend.device) {
+  if (device) {
     backend.blas = std::make_shared<Blas>(AcceleratePath(options_.system_root));
-    backend.description = "the Neural Engine (chip " + backend.device->chip() + ")";
+    backend.description = "the Neural Engine (chip " + device->chip() + ")";
   } else {
     backend.blas = EmulatorBlas();
-    backend.device = OpenEmulator(options_.chip, backend.blas);
-    backend.description = "the Neural Engine emulator on the CPU (chip " + backend.device->chip() + ")";
+    device = OpenEmulator(options_.chip, backend.blas);
+    backend.description = "the Neural Engine emulator on the CPU (chip " + device->chip() + ")";
     if (!why_not.empty()) backend.description += ", because " + OneLine(why_not);
   }
-  auto ladder = std::make_unique<proof::Ladder>(
-      std::move(backend.device), options_.proof,
-      proof::Ladder::Host{
-          .may_fall_back = options_.device != Choice::kAne,
-          .reporter = {stats_.compiles, stats_.probes, stats_.fallbacks,
-                       std::bind_front(&Runtime::AnnounceOnce, this)},
-          .temporaries = [this](size_t size_bytes) { return pool().Take(size_bytes); },
-          .open_emulator = [this](const std::string& chip) { return OpenEmulator(chip, EmulatorBlas()); }});
-  backend.ladder = ladder.get();
-  backend.device = std::move(ladder);
-  backend.pool = std::make_unique<SurfacePool>(*backend.device, MemoryBytes() / 3, stats_.live_surfaces);
-  backend.null_device =
-      std::make_unique<NullDevice>(*backend.device, MemoryBytes() / 3, stats_.live_surfaces);
+  backend.real = std::make_unique<Target>(std::move(device), *this);
+  auto null_device = std::make_unique<NullDevice>(*backend.real->ladder);
+  backend.null_device = null_device.get();
+  backend.null = std::make_unique<Target>(std::move(null_device), *this);
   if (options_.device == Choice::kAuto) AnnounceOnce("device", "using " + backend.description);
-  return backend_.emplace(std::move(backend));
+  backend_.emplace(std::move(backend));
+  is_open_ = true;
+  return *backend_;
+}
+
+void Runtime::UseNullDevice(bool enabled, double backward_seconds) {
+  Open().null_device->set_backward_seconds(backward_seconds);
+  uses_null_device_ = enabled;
 }
 
 std::shared_ptr<const Plan> Runtime::PlanFor(const std::string& key, const std::string& text) {
@@ -102,36 +112,18 @@ std::shared_ptr<const Plan> Runtime::PlanFor(const std::string& key, const std::
   });
 }
 
-std::shared_ptr<Executable> Runtime::ProgramFor(const std::string& name, const std::string& mil,
-                                                proof::ProbeMaker probes) {
-  return programs_.Get(mil, [&] { return Open().ladder->Load({name, mil, ""}, std::move(probes)); });
-}
-
-std::shared_ptr<Executable> Runtime::BakedProgramFor(const std::string& name, const std::string& mil,
-                                                     const WeightTiles& inputs, proof::ProbeMaker probes) {
-  const auto load = [&](std::string text, std::string weights, size_t count) {
-    programs_.SetCapacity(kMaxPrograms - count);
-    stats_.weight_bytes_baked += weights.size();
-    return Open().ladder->Load({name, std::move(text), std::move(weights)}, std::move(probes));
-  };
-  std::shared_ptr<Executable> program = bakery_.ProgramFor(mil, inputs, load);
-  if (!program) {
-    AnnounceOnce("bakery", std::to_string(Bakery::kMaxPrograms) +
-                               " programs have baked weights, and the engine can keep no more loaded; the "
-                               "rest stream theirs in float16");
-  }
-  return program;
-}
-
 void Runtime::Unpin(const void* address, Baking baking) {
   residents_.Unpin(address, baking);
   weights_.DropIf([&](const StagedWeight& staged) { return staged.source == address; });
-  programs_.SetCapacity(kMaxPrograms - bakery_.Sweep());
+  if (!is_open_) return;
+  Open().real->programs.Sweep();
+  Open().null->programs.Sweep();
 }
 
 std::shared_ptr<const WideProgram> Runtime::WideProgramFor(const std::string& name, const std::string& mil) {
-  return wide_programs_.Get(
-      mil, [&] { return std::make_shared<const WideProgram>(ProgramSource{name, mil, ""}, Open().blas); });
+  return wide_programs_.Get(mil, [&] {
+    return std::make_shared<const WideProgram>(ProgramSource{name, programs().CodeOf(mil), ""}, Open().blas);
+  });
 }
 
 void Runtime::AnnounceOnce(const std::string& topic, const std::string& message) {

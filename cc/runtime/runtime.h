@@ -1,6 +1,7 @@
 // Everything that calls share: the device, the caches and the totals.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -10,13 +11,13 @@
 
 #include "base/blas.h"
 #include "device/device.h"
+#include "device/null_device.h"
 #include "emulator/emulator.h"
-#include "proof/probe.h"
-#include "proof/settings.h"
-#include "runtime/bakery.h"
+#include "proof/ladder.h"
 #include "runtime/lru_cache.h"
-#include "runtime/null_device.h"
+#include "runtime/options.h"
 #include "runtime/plan.h"
+#include "runtime/programs.h"
 #include "runtime/ranges.h"
 #include "runtime/residents.h"
 #include "runtime/stats.h"
@@ -25,20 +26,6 @@
 #include "runtime/transfer.h"
 
 namespace ane {
-
-namespace proof {
-class Ladder;
-}
-
-struct Options {
-  enum class Choice { kAuto, kAne, kEmulator };
-  Choice device = Choice::kAuto;
-  std::string chip = "portable";  // What the emulator imitates.
-  std::string system_root;        // The prefix of Apple's libraries, which is empty on a Mac.
-  std::string openblas_path;      // Used where there is no Accelerate.
-  proof::Settings proof;
-  bool is_quiet = false;  // Whether to announce nothing.
-};
 
 // What a forward call leaves for its backward call.
 struct Tape {
@@ -63,19 +50,19 @@ class Runtime {
 
   // These open the device on first use. If that fails they throw, and the next call tries again.
   // Whatever is loaded on this device passes the checker and proves itself first (proof/ladder.h).
-  Device& device() { return *Open().device; }
-  SurfacePool& pool() { return *Open().pool; }
-  NullDevice& null_device() { return *Open().null_device; }
+  Device& device() { return *Open().real->ladder; }
+  SurfacePool& pool() { return Open().real->pool; }
   const Blas& blas() { return *Open().blas; }
   const std::string& description() { return Open().description; }
 
+  // Kernels' programs, and the surfaces that those write: of the device, or of the null device in its place.
+  Programs& programs() { return KernelTarget().programs; }
+  SurfacePool& output_pool() { return KernelTarget().pool; }
+  // Switch only while no call is running.
+  void UseNullDevice(bool enabled, double backward_seconds);
+
   // Parsed or compiled on first use.
   std::shared_ptr<const Plan> PlanFor(const std::string& key, const std::string& text);
-  std::shared_ptr<Executable> ProgramFor(const std::string& name, const std::string& mil,
-                                         proof::ProbeMaker probes = nullptr);
-  // Null, with a notice, if no more baked programs fit. `probes` makes the inputs that are left.
-  std::shared_ptr<Executable> BakedProgramFor(const std::string& name, const std::string& mil,
-                                              const WeightTiles& inputs, proof::ProbeMaker probes);
   void Unpin(const void* address, Baking baking);
   std::shared_ptr<const WideProgram> WideProgramFor(const std::string& name, const std::string& mil);
 
@@ -83,16 +70,24 @@ class Runtime {
   void AnnounceOnce(const std::string& topic, const std::string& message);
 
  private:
+  // A device, and what lives on it.
+  struct Target {
+    Target(std::unique_ptr<Device> device, Runtime& runtime);
+
+    const std::unique_ptr<proof::Ladder> ladder;
+    SurfacePool pool;
+    Programs programs;
+  };
   struct Backend {
     std::shared_ptr<Blas> blas;
-    std::unique_ptr<Device> device;
-    proof::Ladder* ladder;  // The same object.
-    std::unique_ptr<SurfacePool> pool;
-    std::unique_ptr<NullDevice> null_device;
+    std::unique_ptr<Target> real, null;
+    NullDevice* null_device;  // Owned by `null`.
     std::string description;
   };
 
   const Backend& Open();
+  Target& KernelTarget() { return uses_null_device_ ? *Open().null : *Open().real; }
+  proof::Ladder::Host LadderHost();
   std::shared_ptr<Blas> EmulatorBlas() const;
 
   const Options options_;
@@ -100,12 +95,11 @@ class Runtime {
   std::mutex open_mutex_, announce_mutex_;
   std::set<std::string> announced_;
   std::optional<Backend> backend_;  // Declared before all that it must outlive.
+  std::atomic<bool> is_open_ = false, uses_null_device_ = false;
   LruCache<const Plan> plans_;
-  LruCache<Executable> programs_;
   LruCache<const WideProgram> wide_programs_;
   TicketStore<StagedWeight> weights_;
   Residents residents_;
-  Bakery bakery_;
   TicketStore<Tape> tapes_;
 };
 

@@ -1,4 +1,4 @@
-// Running totals, which jax_ane/_runtime.py documents.
+// Running totals, which jax_ane/native/counters.py documents.
 #pragma once
 
 #include <atomic>
@@ -40,14 +40,29 @@ struct Timer {
   Counter total{0};
 };
 
+// Each is a member of Stats, and has the same name in Python.
+#define ANE_FOR_EACH_COUNTER(X) \
+  X(compiles)                   \
+  X(dispatches)                 \
+  X(probes)                     \
+  X(retries)                    \
+  X(recomputes)                 \
+  X(weight_bytes_staged)        \
+  X(weight_bytes_baked)         \
+  X(activation_bytes_moved)     \
+  X(weight_grad_calls)          \
+  X(fallbacks)                  \
+  X(nonfinite_calls)            \
+  X(live_surfaces)
+
 struct Stats {
+#define ANE_DECLARE(name) Counter name{0};
+  ANE_FOR_EACH_COUNTER(ANE_DECLARE)
+#undef ANE_DECLARE
   Trace trace;
-  Counter compiles{0}, dispatches{0}, probes{0}, retries{0}, recomputes{0};
-  Counter weight_bytes_staged{0}, weight_bytes_baked{0}, activation_bytes_moved{0}, weight_grad_calls{0};
   BusyTimer busy_ns;
   Timer device_ns{"device", trace, busy_ns}, staging_ns{"staging", trace, busy_ns};
   Timer weight_grad_ns{"dW", trace, busy_ns};
-  Counter fallbacks{0}, nonfinite_calls{0}, live_surfaces{0};
 };
 
 // Adds the length of its own life to a timer.

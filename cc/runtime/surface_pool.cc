@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "base/half.h"
-
 namespace ane {
 namespace {
 
@@ -31,10 +29,6 @@ std::unique_ptr<Surface> SurfacePool::Acquire(size_t size_bytes) {
     // Different sizes peak at different moments of a training step, hence the margin.
     Trim(peak + peak / 2 + kSlackBytes - used);
     surface = device_.NewSurface(size_bytes);
-    if (fill_) {
-      const SurfaceLock memory(*surface, Surface::Access::kWrite);
-      std::fill_n(memory.data<Half>(), size_bytes / sizeof(Half), ToHalf(*fill_));
-    }
     ++live_surfaces_;
   }
   used_bytes_ = used;

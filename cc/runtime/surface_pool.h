@@ -4,7 +4,6 @@
 #include <list>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <utility>
 
 #include "device/device.h"
@@ -19,9 +18,8 @@ using SharedSurface = std::shared_ptr<Surface>;
 // The pool grows only a little beyond the most that was ever in use at once, however many sizes come and go.
 class SurfacePool {
  public:
-  // New surfaces are filled with `fill` in float16, if there is one.
-  SurfacePool(Device& device, size_t max_idle_bytes, Counter& live_surfaces, std::optional<float> fill = {})
-      : device_(device), max_idle_bytes_(max_idle_bytes), live_surfaces_(live_surfaces), fill_(fill) {}
+  SurfacePool(Device& device, size_t max_idle_bytes, Counter& live_surfaces)
+      : device_(device), max_idle_bytes_(max_idle_bytes), live_surfaces_(live_surfaces) {}
   ~SurfacePool() { Trim(0); }
 
   // The contents are unspecified. The surface returns to the pool with its last owner, and must not outlive
@@ -41,7 +39,6 @@ class SurfacePool {
   Device& device_;
   const size_t max_idle_bytes_;
   Counter& live_surfaces_;
-  const std::optional<float> fill_;
   std::mutex mutex_;
   std::list<Idle> idle_;  // Most recently used first.
   size_t idle_bytes_ = 0, used_bytes_ = 0, peak_used_bytes_ = 0;

@@ -10,7 +10,7 @@ class RawDevice:
     ) -> list[bytes]:
         """Compiles a program and runs it once, on the bytes of its surfaces in binding order."""
 
-def open_engine(root: bytes, /) -> RawDevice: ...
+def open_engine(root: bytes, route: str, /) -> RawDevice: ...
 def open_emulator(chip: str, openblas_path: bytes, /) -> RawDevice:
     """Without a path, it uses Accelerate."""
 

@@ -34,7 +34,8 @@ def examine(config: models.Config, notice: Notice) -> Report:
     system = f"{platform.system()} {platform.release()}"
     report = Report(platform.machine(), system, {**versions, "python": platform.python_version()})
     try:
-        root = os.fsencode(native.system_root())
+        options = native.extension.read_options()
+        root = options.system_root
         is_mac = sys.platform == "darwin" or bool(root)
         if is_mac:
             report.processor, report.os = hardware.identify(root)
@@ -43,14 +44,14 @@ def examine(config: models.Config, notice: Notice) -> Report:
         device = native.device()
         report.device, report.chip = device.name, device.chip
         if device.name == "ane":
-            raw = hardware.open_engine(root)
+            raw = hardware.open_engine(root, options.route)
             report.route = raw.routes[0]
         else:
             raw = hardware.open_emulator(device.chip, os.fsencode(native.openblas_path()))
     except _OPENING_ERRORS as error:
         report.problems.append(f"No device opens: {error}")
         return report
-    if is_mac and device.name != "ane" and os.environ.get("JAX_ANE_DEVICE") != "emulator":
+    if is_mac and device.name != "ane" and options.device != native.extension.DeviceChoice.emulator:
         report.problems.append(f"Kernels run on {device.description}.")
 
     for name, (block, arguments) in _kernels(config).items():
@@ -60,7 +61,7 @@ def examine(config: models.Config, notice: Notice) -> Report:
             report.problems.append(f"The {name} kernel does not work on this device.")
 
     notice("Probing the disputed constraints.")
-    prober = _Prober(raw, native.backoff_seconds() if device.name == "ane" else 0, notice)
+    prober = _Prober(raw, options.backoff_seconds if device.name == "ane" else 0, notice)
     simplest = [dataclasses.replace(prober.run(probes.simplest(), i), name=name) for i, name in enumerate(raw.routes)]
     if device.name == "ane":
         report.routes = simplest + report.routes

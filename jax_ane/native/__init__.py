@@ -1,20 +1,10 @@
 """The one door to the extension: settings, the device and its counters."""
 
 from jax_ane import _native as extension
-from jax_ane._native import bridge, hardware, mil
-from jax_ane.native.state import (
-    Device,
-    Stats,
-    backoff_seconds,
-    device,
-    needs_restart,
-    openblas_path,
-    register,
-    stats,
-    system_root,
-)
-
-ROW_MULTIPLE = 32  # float16 elements in the 64 bytes to which a surface's rows are padded (C5).
+from jax_ane._native import ROW_MULTIPLE, bridge, hardware, mil
+from jax_ane.native.connection import Device, device, needs_restart, register
+from jax_ane.native.counters import Stats, stats
+from jax_ane.native.settings import backoff_seconds, openblas_path, system_root
 
 __all__ = [
     "ROW_MULTIPLE",

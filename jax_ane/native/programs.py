@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from jax_ane import _native
 from jax_ane._native import bridge as _bridge
-from jax_ane.native import state
+from jax_ane.native import connection
 
 _DTYPES = {"fp16": np.float16, "fp32": np.float32, "int8": np.int8, "uint8": np.uint8, "int32": np.int32, "bool": bool}
 _MIL_NAMES = {np.dtype(dtype): name for name, dtype in _DTYPES.items()}
@@ -62,7 +62,7 @@ class Surface(_bridge.Exporter, _Resource):
 
     def __init__(self, shape: Sequence[int], dtype: npt.DTypeLike = np.float16) -> None:
         super().__init__()
-        state.register()
+        connection.register()
         self._type = TensorType(tuple(shape), np.dtype(dtype))
         self._own(_bridge.new_surface(self.shape, _mil_name(self.dtype)))
 
@@ -161,7 +161,7 @@ def compile(text: str, weights: bytes = b"", *, name: str = "main") -> Program:
     """
     if not isinstance(text, str):
         raise TypeError(f"The MIL text must be a str; got a {type(text).__name__}.")
-    state.register()
+    connection.register()
     weights = weights if isinstance(weights, bytes) else memoryview(weights).tobytes()
     return Program(_bridge.compile(name, text, weights))
 

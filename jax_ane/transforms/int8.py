@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_ane.native import mil
+
 _STRENGTHS = (0.5, 0.65, 0.8)  # How much of each channel's peak moves into the weights.
 _HEADROOMS = (1.0, 1.4, 2.0)  # Above the peaks that were seen.
 _SAMPLE_ROWS = 256
@@ -21,9 +23,10 @@ class Choice(NamedTuple):
 
 
 def round_weights(w: np.ndarray) -> np.ndarray:
-    """[K, N] weights on an int8 grid, with a scale for each of the N outputs."""
-    scale = np.maximum(np.abs(w).max(0), np.finfo(np.float32).tiny * 127) / np.float32(127)
-    return np.asarray(np.rint(w / scale) * scale)
+    """[K, N] weights on the int8 grid that baking gives them, with a scale for each of the N outputs."""
+    channels = np.array(w.T, np.float32, order="C")
+    mil.snap_to_int8(channels)
+    return channels.T
 
 
 def calibrate(x: np.ndarray, weights: Sequence[np.ndarray]) -> Choice:

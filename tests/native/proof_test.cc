@@ -5,7 +5,6 @@
 #include "check.h"
 #include "mil/blob.h"
 #include "mil/check.h"
-#include "mil/parser.h"
 #include "mil/printer.h"
 #include "proof/ladder.h"
 #include "recording.h"
@@ -32,10 +31,10 @@ class Engine final : public Device {
     return emulator_->NewSurface(size_bytes);
   }
   std::unique_ptr<Executable> Load(const ProgramSource& source) override {
-    ProgramSource run = source;
-    const size_t at = run.mil.find("= mul(");
-    if (at != std::string::npos && objects_(source.mil)) run.mil.replace(at, 6, "= add(");
-    return emulator_->Load(run);
+    std::string text = source.code.text();
+    const size_t at = text.find("= mul(");
+    if (at != std::string::npos && objects_(text)) text.replace(at, 6, "= add(");
+    return emulator_->Load({source.name, text, source.weights});
   }
 
  private:
@@ -130,7 +129,7 @@ TEST(ProofFormsGiveTheSameBits) {
 
 TEST(ProofPacksMoreThanTheNarrowestChannelsHold) {
   const Example example({1, 3, 91, 4001}, 3);
-  const proof::Form form = proof::Packed(mil::Parse(example.source.mil), ChipNamed("m1"));
+  const proof::Form form = proof::Packed(example.source.code.program(), ChipNamed("m1"));
   const std::unique_ptr<Device> device = NewEmulator("m1");
   std::vector<std::unique_ptr<Executable>> programs;
   for (const auto& step : form.steps) {
@@ -138,7 +137,7 @@ TEST(ProofPacksMoreThanTheNarrowestChannelsHold) {
     if (!run) continue;
     mil::Check(run->program, ChipNamed("m1"));
     CHECK(SignatureOf(run->program).outputs[0].type.columns() > 32, "");
-    programs.push_back(device->Load({"packed", mil::Print(run->program), example.source.weights}));
+    programs.push_back(device->Load({"packed", mil::Code(run->program), example.source.weights}));
   }
   const auto packed =
       Assemble(form, std::move(programs), [&](size_t size_bytes) { return device->NewSurface(size_bytes); });
@@ -162,6 +161,26 @@ TEST(ProofKeepsABrokenRuleFromTheDevice) {
   const Example example({1, 1, 1, 16385}, 3);
   CHECK(example.Run(*bench.ladder.Load(example.source), bench.ladder) == example.Expected(), "");
   CHECK(!seen && bench.fallbacks == 1, "");
+}
+
+TEST(ProofLoaderUnloadsProgramsWithWeightsLast) {
+  const std::unique_ptr<Device> device = NewEmulator("m1");
+  std::atomic<int64_t> compiles = 0, unused = 0;
+  const proof::Settings settings;
+  const proof::Reporter reporter{compiles, unused, unused, [](auto&, auto&) {}};
+  proof::Loader loader(*device, settings, reporter);
+  const Example example({1, 2, 3, 64}, 3);
+  const std::unique_ptr<Executable> oldest = loader.Load(example.source);
+
+  mil::Builder b;
+  const ValueId x = b.Input("x", {mil::DType::kFp16, {1, 1, 1, 32}});
+  b.Output("square", b.Op("mul", {{"x", {x}}, {"y", {x}}}));
+  std::vector<std::unique_ptr<Executable>> others;
+  while (others.size() < 2 * proof::Loader::kMaxLoaded) {
+    others.push_back(loader.Load({"square", mil::Code(b.program()), ""}));
+  }
+  const int64_t before = compiles;
+  CHECK(example.Run(*oldest, *device) == example.Expected() && compiles == before, "");
 }
 
 TEST(ThreadsShareALadder) {

@@ -25,7 +25,7 @@ FOUNDATION = "System/Library/Frameworks/Foundation.framework/Foundation"
 IOSURFACE = "System/Library/Frameworks/IOSurface.framework/IOSurface"
 ENGINE = "engine.so"
 DRIVER = "driver.so"
-EMULATOR = sorted(path for folder in ("base", "device", "emulator", "mil") for path in (CC / folder).rglob("*.cc"))
+EMULATOR = sorted(path for folder in ("base", "chips", "emulator", "mil") for path in (CC / folder).rglob("*.cc"))
 
 # Each library's path on a Mac, its sources, and the libraries above it that it needs.
 LIBRARIES = {

@@ -1,5 +1,6 @@
 // The device interface as C functions, so that tests can reach a device without the runtime above it.
 // Those that can fail return null, or "step (kind): message".
+#include <cstdlib>
 #include <cstring>
 #include <string>
 
@@ -30,7 +31,8 @@ const char* Failure(Body body) {
 extern "C" {
 
 const char* open_apple(Device** device, const char* root) {
-  return Failure([&] { *device = ane::OpenAppleDevice(root).release(); });
+  const char* const route = std::getenv("JAX_ANE_ROUTE");
+  return Failure([&] { *device = ane::OpenAppleDevice(root, route ? route : "auto").release(); });
 }
 
 const char* open_emulator(Device** device, const char* chip, const char* blas) {
@@ -53,7 +55,8 @@ const char* read_surface(Surface* surface, void* to, size_t size) {
 
 const char* load_program(Executable** program, Device* device, const char* mil, const char* blobs,
                          size_t size, size_t route) {
-  return Failure([&] { *program = device->Load({"probe", mil, {blobs, size}, route}).release(); });
+  return Failure(
+      [&] { *program = device->Load({"probe", std::string(mil), {blobs, size}, route}).release(); });
 }
 
 const char* evaluate(Executable* program, Surface** surfaces, size_t inputs, size_t outputs) {

@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "chips/chips.h"
 #include "control.h"
-#include "device/chips.h"
 #include "emulator/emulator.h"
 #include "mil/parser.h"
 #include "mil/printer.h"

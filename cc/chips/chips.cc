@@ -1,11 +1,9 @@
-#include "device/chips.h"
+#include "chips/chips.h"
 
 #include <algorithm>
 #include <limits>
 #include <stdexcept>
 #include <string>
-
-#include "device/rules.h"
 
 namespace ane {
 namespace {
@@ -13,7 +11,7 @@ namespace {
 constexpr std::array<int, 5> All(int limit) { return {limit, limit, limit, limit, limit}; }
 
 // A hazard seen on one chip is assumed of the others until someone has measured its absence.
-constexpr Rule kRules[] = {
+constexpr ChipRule kRules[] = {
     {"C1", "Compute in fp16, and keep fp32 and bool away from inputs and outputs", "compile failure",
      "checker", All(1),
      "AppleNeuralEngine.jl and 0xCopy/ANE. Boundary casts fail on M1 and M2 (maderix/ANE), yet work on "
@@ -91,7 +89,7 @@ Chip Derive(std::string_view name) {
 
 }  // namespace
 
-int Rule::LimitOn(std::string_view chip) const {
+int ChipRule::LimitOn(std::string_view chip) const {
   int tightest = 0;
   for (size_t i = 0; i < limits.size(); ++i) {
     if (kNames[i] == chip) return limits[i];
@@ -100,7 +98,7 @@ int Rule::LimitOn(std::string_view chip) const {
   return tightest;
 }
 
-std::span<const Rule> Rules() { return kRules; }
+std::span<const ChipRule> Rules() { return kRules; }
 
 std::span<const Chip> Chips() {
   static const auto chips = [] {

@@ -1,6 +1,7 @@
 // What is known of each chip's limits and arithmetic. docs/hardware.md lists the constraints C1 to C23.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -27,5 +28,23 @@ const Chip& ChipNamed(std::string_view name);
 
 // The chip of a `machdep.cpu.brand_string` such as "Apple M4 Pro"; `portable` if it is unknown.
 const Chip& ChipOfBrand(std::string_view brand);
+
+struct ChipRule {
+  std::string_view id;
+  std::string_view statement;
+  std::string_view symptom;
+  // "checker" (mil/check.h), "driver", "ranges" (runtime/ranges.h), "loader" or "ladder" (proof/).
+  std::string_view upheld_by;
+  // For m1 to m5: the number that the statement speaks of, 1 if it has none, and 0 where the rule is void.
+  std::array<int, 5> limits;
+  std::string_view evidence;  // All of it is other people's measurement.
+
+  // `portable` has the tightest of the five.
+  int LimitOn(std::string_view chip) const;
+};
+
+std::span<const ChipRule> Rules();
+
+inline const ChipRule& RuleNumbered(int number) { return Rules()[number - 1]; }
 
 }  // namespace ane

@@ -1,0 +1,25 @@
+// A runtime's settings, and the one place where the environment is read, for Python and for C alike.
+#pragma once
+
+#include <string>
+
+#include "proof/settings.h"
+
+namespace ane {
+
+struct Options {
+  enum class Choice { kAuto, kAne, kEmulator };
+  Choice device = Choice::kAuto;
+  std::string route = "auto";     // To the engine (apple/apple.h).
+  std::string chip = "portable";  // What the emulator imitates.
+  std::string system_root;        // The prefix of Apple's libraries, which is empty on a Mac.
+  std::string openblas_path;      // Used where there is no Accelerate.
+  proof::Settings proof;
+  bool is_quiet = false;  // Whether to announce nothing.
+};
+
+// An empty variable counts as unset. Only the caller knows where it was installed, so `openblas_path` has no
+// default. Throws std::invalid_argument, with the variable, what it must be, and its value.
+Options OptionsFromEnvironment();
+
+}  // namespace ane
