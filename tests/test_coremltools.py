@@ -13,7 +13,7 @@ from emulation import run
 
 from jax_ane import models
 from jax_ane._native import chip_names, mil
-from jax_ane.compiler.backend.plan import compile_kernel
+from jax_ane.compiler.frontend.driver import compile_kernel
 from jax_ane.transforms import api, calls
 
 PRESETS = ["tiny", "stories110m", "qwen3-0.6b"]

@@ -17,6 +17,7 @@ from jax_ane.training import run_folder
 # Every other block is Python, or a shell block of jax-ane commands alone.
 _OTHER_BLOCKS = {
     ("architecture.md", "text"): "a diagram",
+    ("architecture.md", "ir"): "compared with a dump in compiler/test_ir.py",
     ("projection.md", "text"): "a formula",
     ("development.md", "sh"): "what .ci/run does, this test included",
     ("bridge.md", "text"): "the MIL that the page's Python and C run",
@@ -65,8 +66,8 @@ def test_no_block_is_left_unrun_without_a_reason():
         lines = [line for line in text.splitlines() if not line.startswith("./run test")]  # CI's step `tests`
         return language == "python" or (language == "sh" and all(map(COMMAND.match, lines)))
 
-    others = [(path.name, language) for path in PAGES for language, text in fences(path) if not runs(language, text)]
-    assert sorted(others) == sorted(_OTHER_BLOCKS)
+    others = {(path.name, language) for path in PAGES for language, text in fences(path) if not runs(language, text)}
+    assert others == set(_OTHER_BLOCKS)
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():

@@ -23,7 +23,6 @@ def includes():
 
 def test_no_files_need_each_other():
     graph = includes()
-    graph[Path("runtime/plan")].discard(Path("runtime/transfer"))  # The one that is left: its checks use LayoutOf.
     order = list(graphlib.TopologicalSorter(graph).static_order())  # A CycleError lists the circle.
     assert order.index(Path("runtime/evaluation")) < order.index(Path("runtime/rehearsal"))
 

@@ -15,21 +15,13 @@ import numpy as np
 import pytest
 
 from jax_ane import native
-from jax_ane._native import mil
+from jax_ane._native import mil, plan
 
 native.register()
 
 TICKET = jax.ShapeDtypeStruct((2,), jnp.uint32)
 NO_TICKET = np.zeros(2, np.uint32)
-OBSERVED, SCALED, CONTRACTION = 0, 2, 5
 PAD = 32  # Every matrix lies in a slot of this many rows and columns.
-
-
-def plan_text(item):
-    """A tuple is a struct, and a list a vector."""
-    if isinstance(item, list):
-        return plan_text((len(item), *item))
-    return " ".join(map(plan_text, item)) if isinstance(item, tuple) else str(item)
 
 
 @functools.cache
@@ -57,39 +49,66 @@ class HalfProduct:
     rescales: bool = True  # Whether the runtime may choose exponents.
     gain: float = 3.0  # How far it expects the product to exceed its operands.
 
-    def attributes(self):
+    def description(self):
         def transfer(buffer, value, slot, rows, columns):
-            return (buffer, value, [(slot, 0, 0, columns, rows, columns)])
+            window = plan.Window(slot=slot, offset=0, channel_stride=0, row_stride=columns, rows=rows, columns=columns)
+            return plan.Transfer(buffer=buffer, value=value, windows=[window])
 
         def exponent(*variables):
-            return (0, [(variable, 1) for variable in variables])
+            return plan.Exponent(constant=0, terms=[plan.Term(variable=variable, factor=1) for variable in variables])
+
+        def value(rule, gain, operands, variables, steered_by):
+            fields = {"operands": operands, "exponent": exponent(*variables), "variable": steered_by}
+            return plan.RangeValue(rule=plan.Rule[rule], peak=gain, rms=gain, **fields)
 
         m, k, n = self.m, self.k, self.n
         # Slots: 0 x, 1 w, 2 y, 3 dy, 4 dx, and a scalar and a peak for each phase.
-        slots = [(1, PAD, PAD)] * 5 + [(1, 1, 1)] * 4
+        slots = [plan.Slot(channels=1, rows=size, columns=size) for size in [PAD] * 5 + [1] * 4]
         values = [
-            (OBSERVED, 0, 0, [], exponent(0), 0),  # x
-            (OBSERVED, 0, 0, [], exponent(1), -1),  # w
-            (CONTRACTION, self.gain, self.gain, [0, 1], exponent(0, 1), 0),  # x @ w
-            (SCALED, 0.5, 0.5, [2], exponent(0, 1), 0),  # y
-            (OBSERVED, 0, 0, [], exponent(2), 2),  # dy
-            (CONTRACTION, self.gain, self.gain, [4, 1], exponent(2, 1), 2),  # dy @ w.T
-            (SCALED, 0.5, 0.5, [5], exponent(2, 1), 2),  # dx
+            value("OBSERVED", 0, [], [0], 0),  # x
+            value("OBSERVED", 0, [], [1], -1),  # w
+            value("CONTRACTION", self.gain, [0, 1], [0, 1], 0),  # x @ w
+            value("SCALED", 0.5, [2], [0, 1], 0),  # y
+            value("OBSERVED", 0, [], [2], 2),  # dy
+            value("CONTRACTION", self.gain, [4, 1], [2, 1], 2),  # dy @ w.T
+            value("SCALED", 0.5, [5], [2, 1], 2),  # dx
         ]
-        variables = [(exponent(), 0), (exponent(), 0), (exponent(), 1)]
-        half = [(0.5, exponent())]
-        forward = ([0, 1, 5], [6, 2], [transfer(0, 1, 1, k, n)], [transfer(0, 0, 0, m, k)], [transfer(0, 3, 2, m, n)])
-        forward += ([], 5, half, 6, [2], [0] * self.rescales, 4)
-        taps = [transfer(0, 6, 4, m, k), transfer(1, 0, 0, m, k), transfer(2, 4, 3, m, n)]
-        backward = ([3, 1, 7], [8, 4], [], [transfer(0, 4, 3, m, n)], taps)
-        backward += ([], 7, half, 8, [5], [2] * self.rescales, 7)
-        plan = plan_text((slots, values, variables, [forward, backward]))
-        key = hashlib.sha256(plan.encode()).hexdigest()
-        return {"key": key, "name": "half_product", "plan": plan, "forward_mil": programs()[0]}
+        variables = [plan.RangeVariable(preferred=exponent(), is_cotangent=i == 2) for i in range(3)]
+        phase = functools.partial(plan.Phase, zeros=[], scalars=[plan.Scalar(coefficient=0.5, exponent=exponent())])
+        forward = phase(
+            inputs=[0, 1, 5],
+            outputs=[6, 2],
+            weights=[transfer(0, 1, 1, k, n)],
+            operands=[transfer(0, 0, 0, m, k)],
+            results=[transfer(0, 3, 2, m, n)],
+            scalar_slot=5,
+            peak_slot=6,
+            watched=[2],
+            variables=[0] * self.rescales,
+            end_value=4,
+        )
+        backward = phase(
+            inputs=[3, 1, 7],
+            outputs=[8, 4],
+            weights=[],
+            operands=[transfer(0, 4, 3, m, n)],
+            results=[transfer(0, 6, 4, m, k), transfer(1, 0, 0, m, k), transfer(2, 4, 3, m, n)],
+            scalar_slot=7,
+            peak_slot=8,
+            watched=[5],
+            variables=[2] * self.rescales,
+            end_value=7,
+        )
+        return plan.Plan(slots=slots, values=values, variables=variables, phases=[forward, backward])
+
+    def attributes(self):
+        text = plan.encode(self.description())
+        key = hashlib.sha256(text.encode()).hexdigest()
+        return {"key": key, "name": "half_product", "plan": text, "forward_mil": programs()[0]}
 
     def stage(self, w):
-        layout = np.array([1, PAD, PAD, 0, 0, self.n, self.k, self.n], np.int64)
-        return jax.ffi.ffi_call("jax_ane_stage", TICKET)(w, layout=layout)
+        whole = self.description()
+        return jax.ffi.ffi_call("jax_ane_stage", TICKET)(w, layout=plan.layout(whole, whole.phases[0].weights[0]))
 
     def forward(self, x, w, ticket=NO_TICKET, **overrides):
         results = (jax.ShapeDtypeStruct((self.m, self.n), jnp.float32), TICKET)
@@ -262,7 +281,13 @@ def test_join_passes_aliased_operands_through():
         (lambda x, w: KERNEL.forward(x[1:], w), r"kernel half_product.*needs 35 elements, got f32\[4,7\]"),
         (lambda x, w: KERNEL.forward(x.astype(np.int32), w), "expected f32, f16, bf16 or pred"),
         (lambda x, w: KERNEL.forward(x, w, w), "expected a ticket"),
-        (lambda x, w: KERNEL.forward(x, w, key="short", plan="1 1 1"), "malformed plan"),
+        (lambda x, w: KERNEL.forward(x, w, key="short", plan=KERNEL.attributes()["plan"][:40]), "malformed plan"),
+        # As the first release wrote them: bare numbers.
+        (lambda x, w: KERNEL.forward(x, w, key="old", plan="1 1 1 1 0 0 0"), "compiled by another release"),
+        (
+            lambda x, w: jax.ffi.ffi_call("jax_ane_stage", TICKET)(w, layout=np.array([1, 32, 32, 0, 0, 3, 7, 3])),
+            "compiled by another release",
+        ),
         (lambda x, w: KERNEL.forward(x, w, forward_mil="nonsense"), "kernel half_product"),
         (lambda x, w: HalfProduct(m=PAD + 1).forward(x, w), "does not fit its slot"),
         (lambda x, w: KERNEL.stage(w[1:]), "needs 21 elements"),

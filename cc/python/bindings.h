@@ -9,6 +9,7 @@ void BindBridge(nanobind::module_ module);
 void BindEmulator(nanobind::module_ module);
 void BindHardware(nanobind::module_ module);
 void BindMil(nanobind::module_ module);
+void BindPlan(nanobind::module_ module);
 void BindRuntime(nanobind::module_ module);
 
 }  // namespace ane

@@ -97,10 +97,12 @@ ffi::Future Enqueue(Lane& lane, const char* what, std::string_view name, ffi::Re
   return future;
 }
 
-ffi::Future OnStage(ffi::RunId run, ffi::Span<const int64_t> numbers, ffi::RemainingArgs args,
+ffi::Future OnStage(ffi::RunId run, ffi::Dictionary attributes, ffi::RemainingArgs args,
                     ffi::RemainingRets rets) {
   return Enqueue(Dispatcher::Get().host_lane, "staging a weight", "", args, rets, [&] {
-    return [run, layout = LayoutOf({numbers.begin(), numbers.size()})](
+    // An attribute of another type is another release's, and is refused as such.
+    const ffi::ErrorOr<std::string_view> staging = attributes.get<std::string_view>("layout");
+    return [run, layout = ParseLayout(staging.has_value() ? *staging : "")](
                Runtime& runtime, Arrays in, Arrays out) { StageCall(runtime, run.run_id, layout, in, out); };
   });
 }
@@ -140,11 +142,7 @@ ffi::Future OnWeightGrad(bool a_is_km, bool b_is_kn, ffi::RemainingArgs args, ff
 ffi::Error OnJoin(ffi::RemainingArgs, ffi::RemainingRets) { return ffi::Error::Success(); }
 
 XLA_FFI_DEFINE_HANDLER(kStage, OnStage,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::RunId>()
-                           .Attr<ffi::Span<const int64_t>>("layout")
-                           .RemainingArgs()
-                           .RemainingRets());
+                       ffi::Ffi::Bind().Ctx<ffi::RunId>().Attrs().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kForward, OnForward,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::RunId>()

@@ -6,5 +6,6 @@ NB_MODULE(_native, module) {
   ane::BindEmulator(module.def_submodule("emulator", "The emulator and its numeric routines, on NumPy arrays."));
   ane::BindHardware(module.def_submodule("hardware", "The machine, and devices with nothing in between."));
   ane::BindBridge(module.def_submodule("bridge", "Programs and surfaces by handle."));
+  ane::BindPlan(module.def_submodule("plan", "What the compiler tells the runtime about a kernel."));
   ane::BindRuntime(module);
 }

@@ -1,13 +1,7 @@
 #include "runtime/plan.h"
 
 #include <algorithm>
-#include <locale>
-#include <sstream>
 #include <stdexcept>
-#include <string>
-#include <type_traits>
-
-#include "runtime/transfer.h"
 
 namespace ane {
 namespace {
@@ -15,54 +9,28 @@ namespace {
 // Far beyond float64's binades, and small enough that sums of exponents cannot overflow.
 constexpr int kModestExponent = 1 << 12;
 
-void Require(bool holds, const char* otherwise) {
-  if (!holds) throw std::invalid_argument(std::string("malformed plan: ") + otherwise);
+// Generous bounds under which no index can overflow.
+constexpr int64_t kMaxExtent = int64_t{1} << 24, kMaxElements = int64_t{1} << 36;
+
+using record::Require;
+
+void CheckSlot(const Slot& slot) {
+  const auto fits = [](int64_t extent) { return extent >= 1 && extent <= kMaxExtent; };
+  if (!fits(slot.channels) || !fits(slot.rows) || !fits(slot.columns) ||
+      slot.channels * slot.rows > kMaxElements / slot.columns) {
+    throw std::invalid_argument("a slot is empty or too large");
+  }
 }
 
-class Reader {
- public:
-  explicit Reader(std::string_view text) : in_(std::string(text)) { in_.imbue(std::locale::classic()); }
-
-  template <class... T>
-  void operator()(T&... fields) {
-    (Read(fields), ...);
+void CheckTile(const Tile& tile) {
+  CheckSlot(tile.slot());
+  const auto within = [](int64_t number, int64_t limit) { return number >= 0 && number <= limit; };
+  if (!within(tile.rows, tile.slot_rows) || !within(tile.columns, tile.slot_columns) ||
+      !within(tile.offset, kMaxElements) || !within(tile.channel_stride, kMaxElements) ||
+      !within(tile.row_stride, kMaxElements)) {
+    throw std::invalid_argument("a window does not fit its slot");
   }
-  bool AtEnd() { return (in_ >> std::ws).eof(); }
-
- private:
-  template <class T>
-    requires std::is_arithmetic_v<T>
-  void Read(T& number) {
-    Require(static_cast<bool>(in_ >> number), "a number is missing or out of range");
-  }
-  template <class T>
-  void Read(std::vector<T>& items) {
-    int length;
-    Read(length);
-    Require(length >= 0, "a length is negative");
-    while (length-- > 0) Read(items.emplace_back());
-  }
-  void Read(RangeValue::Rule& rule) {
-    int position;
-    Read(position);
-    Require(position >= 0 && position <= static_cast<int>(RangeValue::Rule::kSaturated), "a rule is unknown");
-    rule = static_cast<RangeValue::Rule>(position);
-  }
-  void Read(Slot& x) { (*this)(x.channels, x.rows, x.columns); }
-  void Read(Window& x) { (*this)(x.slot, x.offset, x.channel_stride, x.row_stride, x.rows, x.columns); }
-  void Read(Transfer& x) { (*this)(x.buffer, x.value, x.windows); }
-  void Read(Exponent::Term& x) { (*this)(x.variable, x.factor); }
-  void Read(Exponent& x) { (*this)(x.constant, x.terms); }
-  void Read(RangeValue& x) { (*this)(x.rule, x.peak, x.rms, x.operands, x.exponent, x.variable); }
-  void Read(RangeVariable& x) { (*this)(x.preferred, x.is_cotangent); }
-  void Read(Scalar& x) { (*this)(x.coefficient, x.exponent); }
-  void Read(Phase& x) {
-    (*this)(x.inputs, x.outputs, x.weights, x.operands, x.results, x.zeros, x.scalar_slot, x.scalars,
-            x.peak_slot, x.watched, x.variables, x.end_value);
-  }
-
-  std::istringstream in_;
-};
+}
 
 bool Within(int index, size_t size) { return index >= 0 && static_cast<size_t>(index) < size; }
 
@@ -132,12 +100,25 @@ void CheckPhase(const Plan& plan, const Phase& phase, std::vector<bool>& filled)
 
 }  // namespace
 
-Plan ParsePlan(std::string_view text) {
-  Plan plan;
-  Reader read(text);
-  read(plan.slots, plan.values, plan.variables, plan.phases);
-  Require(read.AtEnd(), "text follows its end");
+Layout LayoutOf(const Plan& plan, const Transfer& transfer) {
+  Layout layout;
+  for (const Window& window : transfer.windows) {
+    const Slot& slot = plan.slots[window.slot];
+    layout.push_back({slot.channels, slot.rows, slot.columns, window.offset, window.channel_stride,
+                      window.row_stride, window.rows, window.columns});
+    CheckTile(layout.back());
+  }
+  return layout;
+}
 
+Layout ParseLayout(std::string_view staging) {
+  const Layout layout = record::Decode<Staging>(staging).layout;
+  std::ranges::for_each(layout, CheckTile);
+  return layout;
+}
+
+Plan ParsePlan(std::string_view text) {
+  const Plan plan = record::Decode<Plan>(text);
   std::ranges::for_each(plan.slots, CheckSlot);
   for (size_t i = 0; i < plan.values.size(); ++i) {
     const RangeValue& value = plan.values[i];

@@ -1,21 +1,20 @@
 // What the compiler tells the runtime about a kernel: its programs, their surfaces, and how buffers map to
 // them.
-//
-// A plan travels as text in the custom call's attributes, so an executable describes itself and can be cached
-// on disk. The text is the fields below in declaration order, as numbers separated by white space: a vector
-// is its length and then its items, a bool is 0 or 1, and an enum is its position. jax_ane/compiler/plan.py
-// writes it.
+// This is the one definition: record.h derives the text and the Python classes from it.
 #pragma once
 
 #include <cstdint>
 #include <string_view>
 #include <vector>
 
+#include "runtime/record.h"
+
 namespace ane {
 
 // One float16 surface of shape [1, channels, rows, columns]. A call's surfaces are numbered by Plan::slots.
 struct Slot {
   int64_t channels, rows, columns;
+  ANE_FIELDS(channels, rows, columns)
 };
 
 // The part of a dense host buffer that lies in one slot. Element (c, r, w) of the slot is element
@@ -24,6 +23,7 @@ struct Slot {
 struct Window {
   int slot;
   int64_t offset, channel_stride, row_stride, rows, columns;
+  ANE_FIELDS(slot, offset, channel_stride, row_stride, rows, columns)
 };
 
 // A host buffer and its windows, which are several when it exceeds the chip's size limits.
@@ -32,36 +32,42 @@ struct Transfer {
   int buffer;  // Index among the phase's operands or results.
   int value;   // Index into Plan::values.
   std::vector<Window> windows;
+  ANE_FIELDS(buffer, value, windows)
 };
 
 // `constant + sum(factor * variable)`, over integer variables that are chosen afresh in each call.
 struct Exponent {
   struct Term {
     int variable, factor;
+    ANE_FIELDS(variable, factor)
   };
   int constant;
   std::vector<Term> terms;
+  ANE_FIELDS(constant, terms)
 };
+
+// How a value's magnitude is estimated from those of its operands.
+ANE_ENUM(RangeRule,
+         kObserved,  // Measured by the host while staging.
+         kFixed,     // About `peak` and `rms`.
+         kScaled,    // The operand's times `peak` and `rms`.
+         kSum,
+         kProduct,      // Elementwise.
+         kContraction,  // Sums of `rms * rms` products.
+         kPower,        // The operand to the power of `peak`.
+         kRescaled,  // The operand at another exponent. Nobody watches it: its peak follows from the operand's.
+         kSaturated  // Likewise, for a function that takes infinity to its limit.
+)
 
 // A tensor of the kernel, as far as its float16 range is concerned.
 struct RangeValue {
-  // How its magnitude is estimated from those of `operands`.
-  enum class Rule {
-    kObserved,  // Measured by the host while staging.
-    kFixed,     // About `peak` and `rms`.
-    kScaled,    // The operand's times `peak` and `rms`.
-    kSum,
-    kProduct,      // Elementwise.
-    kContraction,  // Sums of `rms * rms` products.
-    kPower,        // The operand to the power of `peak`.
-    kRescaled,     // The operand at another exponent. Nobody watches it: its peak follows from the operand's.
-    kSaturated,    // Likewise, for a function that takes infinity to its limit.
-  };
+  using Rule = RangeRule;
   Rule rule;
   double peak, rms;
   std::vector<int> operands;
   Exponent exponent;
   int variable;  // The variable that is chosen to keep this value in range, or -1.
+  ANE_FIELDS(rule, peak, rms, operands, exponent, variable)
 };
 
 struct RangeVariable {
@@ -69,12 +75,14 @@ struct RangeVariable {
   Exponent preferred;
   // Whether it scales cotangents, which are kept near the top of the range.
   bool is_cotangent;
+  ANE_FIELDS(preferred, is_cotangent)
 };
 
 // A multiplier that the program reads as an input: `coefficient * 2^exponent`.
 struct Scalar {
   double coefficient;
   Exponent exponent;
+  ANE_FIELDS(coefficient, exponent)
 };
 
 // One program and its traffic. Slots that the backward phase reads and does not fill come from the forward
@@ -92,6 +100,8 @@ struct Phase {
   std::vector<int> watched;    // Values; one may appear several times.
   std::vector<int> variables;  // Chosen in this phase, in this order.
   int end_value;               // Values from here on belong to a later phase.
+  ANE_FIELDS(inputs, outputs, weights, operands, results, zeros, scalar_slot, scalars, peak_slot, watched,
+             variables, end_value)
 };
 
 struct Plan {
@@ -99,9 +109,29 @@ struct Plan {
   std::vector<RangeValue> values;
   std::vector<RangeVariable> variables;
   std::vector<Phase> phases;  // Forward, and then backward if the kernel is differentiated.
+  ANE_FIELDS(slots, values, variables, phases)
 };
 
-// Throws std::invalid_argument unless the text is a whole plan whose indices are all in range.
+// A window together with the shape of its slot, which makes it independent of any plan.
+struct Tile {
+  int64_t channels, slot_rows, slot_columns, offset, channel_stride, row_stride, rows, columns;
+  ANE_FIELDS(channels, slot_rows, slot_columns, offset, channel_stride, row_stride, rows, columns)
+
+  Slot slot() const { return {channels, slot_rows, slot_columns}; }
+  bool operator==(const Tile&) const = default;
+};
+using Layout = std::vector<Tile>;
+
+// What the call that stages a weight is told.
+struct Staging {
+  Layout layout;
+  ANE_FIELDS(layout)
+};
+
+// These throw std::invalid_argument for an index that is out of range, a shape that is absurd, or a window that
+// does not fit its slot.
 Plan ParsePlan(std::string_view text);
+Layout ParseLayout(std::string_view staging);
+Layout LayoutOf(const Plan& plan, const Transfer& transfer);
 
 }  // namespace ane

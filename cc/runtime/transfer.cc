@@ -14,19 +14,7 @@
 namespace ane {
 namespace {
 
-// Generous bounds under which no index can overflow.
-constexpr int64_t kMaxExtent = int64_t{1} << 24, kMaxElements = int64_t{1} << 36;
 constexpr int64_t kElementsPerPiece = 1 << 15;
-
-void CheckTile(const Tile& tile) {
-  CheckSlot(tile.slot());
-  const auto within = [](int64_t number, int64_t limit) { return number >= 0 && number <= limit; };
-  if (!within(tile.rows, tile.slot_rows) || !within(tile.columns, tile.slot_columns) ||
-      !within(tile.offset, kMaxElements) || !within(tile.channel_stride, kMaxElements) ||
-      !within(tile.row_stride, kMaxElements)) {
-    throw std::invalid_argument("a window does not fit its slot");
-  }
-}
 
 int64_t CountElements(const Layout& layout) {
   int64_t count = 0;
@@ -160,35 +148,6 @@ Measurement DrainFloats(const float* stored, const Row& row, const Scale& scale,
 }
 
 }  // namespace
-
-void CheckSlot(const Slot& slot) {
-  const auto fits = [](int64_t extent) { return extent >= 1 && extent <= kMaxExtent; };
-  if (!fits(slot.channels) || !fits(slot.rows) || !fits(slot.columns) ||
-      slot.channels * slot.rows > kMaxElements / slot.columns) {
-    throw std::invalid_argument("a slot is empty or too large");
-  }
-}
-
-Layout LayoutOf(const Plan& plan, const Transfer& transfer) {
-  Layout layout;
-  for (const Window& window : transfer.windows) {
-    const Slot& slot = plan.slots[window.slot];
-    layout.push_back({slot.channels, slot.rows, slot.columns, window.offset, window.channel_stride,
-                      window.row_stride, window.rows, window.columns});
-    CheckTile(layout.back());
-  }
-  return layout;
-}
-
-Layout LayoutOf(std::span<const int64_t> numbers) {
-  if (numbers.size() % 8 != 0) throw std::invalid_argument("a layout needs 8 numbers for each window");
-  Layout layout;
-  for (const int64_t* n = numbers.data(); n != numbers.data() + numbers.size(); n += 8) {
-    layout.push_back({n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7]});
-    CheckTile(layout.back());
-  }
-  return layout;
-}
 
 void CheckArray(const Array& buffer, const Layout& layout) {
   if (buffer.type == Array::Type::kU32 || buffer.type == Array::Type::kOther) {

@@ -13,20 +13,6 @@
 
 namespace ane {
 
-// A window together with the shape of its slot, which makes it independent of any plan.
-struct Tile {
-  int64_t channels, slot_rows, slot_columns, offset, channel_stride, row_stride, rows, columns;
-
-  Slot slot() const { return {channels, slot_rows, slot_columns}; }
-  bool operator==(const Tile&) const = default;
-};
-using Layout = std::vector<Tile>;
-
-// These throw std::invalid_argument for a shape that is absurd, or a window that does not fit its slot.
-void CheckSlot(const Slot& slot);
-Layout LayoutOf(const Plan& plan, const Transfer& transfer);
-Layout LayoutOf(std::span<const int64_t> numbers);  // The fields of each tile in turn.
-
 // Throws std::invalid_argument unless the buffer can be staged or drained, and contains all the windows.
 void CheckArray(const Array& buffer, const Layout& layout);
 

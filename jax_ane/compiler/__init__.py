@@ -1,12 +1,8 @@
-"""From a jaxpr to Neural Engine programs. docs/architecture.md walks through the stages.
+"""From a jaxpr to Neural Engine programs. docs/architecture.md follows a function through the stages.
 
-function   a jaxpr with its nested calls inlined
-idioms     softmax, normalization and masks, rewritten for float16 before differentiation (composites)
-placement  what runs on the device, as regions, and what stays with XLA (partition)
-kernel     forward and backward in one function, less the weight gradients (quotients)
-lowering   one rule per primitive, into a typed graph (graph, view)
-scaling    powers of two that keep every value in range (exponents, elementary)
-legalize   tiles and padding for the chip's limits
-plan       the cut between the two programs, and what the runtime needs to call them
-emit       MIL text
+frontend  jaxpr in: flattening, idioms, placement, the split of the derivative, lowering
+backend   graph out: the cut between the two programs, MIL text and the plan
+passes    graph to graph, one job a file
+ops       one entry for each operation, by family
+ir        types, the graph, its printer and its verifier
 """

@@ -11,6 +11,7 @@ from jax_ane.compiler.frontend.cost import product_flop, total_flop
 from jax_ane.compiler.frontend.function import Call, Function, flatten, prune
 from jax_ane.compiler.frontend.kernel import Kernel, primal
 from jax_ane.inspection import projection
+from jax_ane.native import plan
 from jax_ane.tables import Report, Table
 from jax_ane.transforms import calls
 from jax_ane.transforms.api import offload
@@ -31,6 +32,7 @@ class ProgramReport:
     flop: int
     size_bytes: int
     dispatches: int = 0
+    ir: str = field(default="", repr=False)  # The final graph, from which `mil` was printed.
 
 
 @dataclass
@@ -132,7 +134,7 @@ class _Counter:
             elif call.primitive is region_p:
                 kernel = primal(call.params["region"])
                 self._dispatch(kernel, 0, times)
-                for i, layout in calls.layouts(kernel).items():
+                for i, layout in calls.compiled(kernel).layouts.items():
                     staged[call.operands[i], layout] = times
             elif call.primitive is calls.stage_p:
                 staged[call.operands[0], call.params["layout"]] = times
@@ -144,19 +146,20 @@ class _Counter:
             else:
                 self._host(call, times)
         for (_, layout), count in staged.items():
-            self.report.weight_bytes += count * sum(2 * math.prod(layout[i : i + 3]) for i in range(0, len(layout), 8))
+            self.report.weight_bytes += count * plan.staged_bytes(layout)
 
     def _dispatch(self, kernel: Kernel, phase: int, times: int) -> None:
         compiled, function = calls.compiled(kernel), kernel.function
         program = compiled.programs[phase]
         size = lambda slots: sum(2 * math.prod(compiled.slots[slot]) for slot in slots)
         transfers = program.phase.operands + program.phase.results
-        self.report.activation_bytes += times * size(slot for x in transfers for slot, _ in x.windows)
+        self.report.activation_bytes += times * size(window.slot for x in transfers for window in x.windows)
         if program.mil and program.mil not in self._programs:
             forward_flop = total_flop(prune(function.calls, function.outputs[: kernel.num_outputs]))
             flop = total_flop(function.calls) - forward_flop if phase else forward_flop
             size_bytes = size(program.phase.inputs + program.phase.outputs)
-            entry = ProgramReport(kernel.name, ("forward", "backward")[phase], program.mil, flop, size_bytes)
+            direction = ("forward", "backward")[phase]
+            entry = ProgramReport(kernel.name, direction, program.mil, flop, size_bytes, ir=program.ir)
             self._programs[program.mil] = entry
             self.report.programs.append(entry)
         if program.mil:

@@ -1,7 +1,7 @@
 """The one door to the extension: settings, the device and its counters."""
 
 from jax_ane import _native as extension
-from jax_ane._native import ROW_MULTIPLE, bridge, hardware, mil
+from jax_ane._native import ROW_MULTIPLE, bridge, hardware, mil, plan
 from jax_ane.native.connection import Device, device, needs_restart, register
 from jax_ane.native.counters import Stats, stats
 from jax_ane.native.settings import backoff_seconds, openblas_path, system_root
@@ -18,6 +18,7 @@ __all__ = [
     "mil",
     "needs_restart",
     "openblas_path",
+    "plan",
     "register",
     "stats",
     "system_root",

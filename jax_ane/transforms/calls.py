@@ -17,7 +17,8 @@ import numpy as np
 
 from jax_ane import native
 from jax_ane.compiler import jax_internals
-from jax_ane.compiler.backend.plan import Compiled, compile_kernel
+from jax_ane.compiler.backend.compile import Compiled
+from jax_ane.compiler.frontend.driver import compile_kernel
 from jax_ane.compiler.frontend.function import remember, with_changed
 from jax_ane.compiler.frontend.kernel import Kernel
 from jax_ane.compiler.frontend.mapping import map_function
@@ -110,22 +111,16 @@ def _stageable(x: Any) -> Any:
 
 stage_p = define(
     "ane_stage",
-    lambda w, layout: [ffi("jax_ane_stage", _TICKET, [_stageable(w)], layout=np.asarray(layout, np.int64))],
+    lambda w, layout: [ffi("jax_ane_stage", _TICKET, [_stageable(w)], layout=layout)],
     lambda w, layout: [_like(w, _TICKET.shape, _TICKET.dtype)],
     # Mapped weights have another layout, and the kernel's own call stages them.
     lambda size, args, mapped, layout: ([_NO_TICKET], [None]),
 )
 
 
-def layouts(kernel: Kernel) -> dict[int, tuple[int, ...]]:
-    """How to stage each weight that the forward program reads, by its index among the kernel's inputs."""
-    result = compiled(kernel)
-    return {i: tuple(result.layout(x)) for i, x in zip(result.programs[0].weights, result.programs[0].phase.weights)}
-
-
 def stage(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
     """Returns a ticket for each of the kernel's weights."""
-    layout = layouts(kernel)
+    layout = compiled(kernel).layouts
     weights = [i for i, is_weight in enumerate(kernel.is_weight) if is_weight]
     return [stage_p.bind(args[i], layout=layout[i])[0] if i in layout else _NO_TICKET for i in weights]
 

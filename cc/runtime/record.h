@@ -1,0 +1,133 @@
+// Structs that travel as text in a custom call's attributes, so that an executable describes itself.
+//
+// A record lists its fields once, with ANE_FIELDS. Its writer, its reader, its Python class and the fingerprint
+// of its format all follow from that list. The text is a heading, and then numbers: the fields in order, with a
+// vector as its length and its items.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <locale>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+#include <vector>
+
+#define ANE_FIELDS(...)                                         \
+  static constexpr std::string_view kFieldNames = #__VA_ARGS__; \
+  auto Fields() { return std::tie(__VA_ARGS__); }               \
+  auto Fields() const { return std::tie(__VA_ARGS__); }         \
+  void FailsToCompileIfAFieldIsNotListed() { [[maybe_unused]] auto& [__VA_ARGS__] = *this; }
+
+// An enum of a record ends with kCount. Python gets its names from here.
+#define ANE_ENUM(Name, ...)                \
+  enum class Name { __VA_ARGS__, kCount }; \
+  constexpr std::string_view NamesOf(Name) { return #__VA_ARGS__; }
+
+namespace ane::record {
+
+// Raise it when a field changes its meaning. Any change of names or types changes the fingerprint by itself.
+inline constexpr int kVersion = 2;
+
+template <class T>
+concept Record = requires { T::kFieldNames; };
+template <class T>
+concept Vector = std::is_same_v<T, std::vector<typename T::value_type>>;
+
+template <Record T, class Visit>
+void ForEachField(T& record, Visit visit) {
+  std::apply([&](auto&... fields) { (visit(fields), ...); }, record.Fields());
+}
+
+template <class T>
+std::string Schema() {
+  if constexpr (Record<T>) {
+    std::string schema = "{" + std::string(T::kFieldNames);
+    T example{};
+    ForEachField(example, [&]<class Field>(const Field&) { schema += " " + Schema<Field>(); });
+    return schema + "}";
+  } else if constexpr (Vector<T>) {
+    return "[" + Schema<typename T::value_type>() + "]";
+  } else if constexpr (std::is_enum_v<T>) {
+    return "(" + std::string(NamesOf(T{})) + ")";
+  } else {
+    return (std::is_floating_point_v<T> ? "f" : "i") + std::to_string(sizeof(T));
+  }
+}
+
+template <Record T>
+const std::string& Heading() {
+  static const std::string heading = [] {
+    uint32_t fingerprint = 2166136261;  // FNV-1a, which is the same on every platform.
+    for (unsigned char c : Schema<T>()) fingerprint = (fingerprint ^ c) * 16777619;
+    return "jax_ane/" + std::to_string(kVersion) + "/" + std::to_string(fingerprint) + "\n";
+  }();
+  return heading;
+}
+
+inline void Require(bool holds, const char* otherwise) {
+  if (!holds) throw std::invalid_argument(std::string("malformed plan: ") + otherwise);
+}
+
+template <class T>
+void Write(std::ostream& out, const T& x) {
+  if constexpr (Record<T>) {
+    ForEachField(x, [&](const auto& field) { Write(out, field); });
+  } else if constexpr (Vector<T>) {
+    Write(out, x.size());
+    for (const auto& item : x) Write(out, item);
+  } else if constexpr (std::is_enum_v<T>) {
+    Write(out, static_cast<int>(x));
+  } else {
+    out << x << ' ';
+  }
+}
+
+template <class T>
+void Read(std::istream& in, T& x) {
+  if constexpr (Record<T>) {
+    ForEachField(x, [&](auto& field) { Read(in, field); });
+  } else if constexpr (Vector<T>) {
+    int length;
+    Read(in, length);
+    Require(length >= 0, "a length is negative");
+    while (length-- > 0) Read(in, x.emplace_back());
+  } else if constexpr (std::is_enum_v<T>) {
+    int position;
+    Read(in, position);
+    Require(position >= 0 && position < static_cast<int>(T::kCount), "a choice is unknown");
+    x = static_cast<T>(position);
+  } else {
+    Require(static_cast<bool>(in >> x), "a number is missing or out of range");
+  }
+}
+
+template <Record T>
+std::string Encode(const T& record) {
+  std::ostringstream out;
+  out.imbue(std::locale::classic());
+  out.precision(std::numeric_limits<double>::max_digits10);
+  out << Heading<T>();
+  Write(out, record);
+  return out.str();
+}
+
+// Throws std::invalid_argument unless the text is one whole record in this release's format.
+template <Record T>
+T Decode(std::string_view text) {
+  if (!text.starts_with(Heading<T>())) {
+    throw std::invalid_argument(
+        "this executable was compiled by another release of jax_ane; trace and compile its function again");
+  }
+  std::istringstream in(std::string(text.substr(Heading<T>().size())));
+  in.imbue(std::locale::classic());
+  T record{};
+  Read(in, record);
+  Require((in >> std::ws).eof(), "text follows its end");
+  return record;
+}
+
+}  // namespace ane::record

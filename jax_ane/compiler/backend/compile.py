@@ -1,0 +1,67 @@
+"""Takes a lowered graph through the passes, and gives the programs and the plan that cc/runtime/plan.h describes."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jax_ane.compiler.backend.emit import emit
+from jax_ane.compiler.backend.split import Piece, split
+from jax_ane.compiler.ir.graph import Graph, Phase
+from jax_ane.compiler.ir.printer import show
+from jax_ane.compiler.ir.types import Shape
+from jax_ane.compiler.ir.verifier import verify
+from jax_ane.compiler.ir.work import Work, work_of
+from jax_ane.compiler.passes.pipeline import name_of, pipeline
+from jax_ane.native import mil, plan
+
+
+@dataclass(frozen=True)
+class Program:
+    """One MIL program. `weights` and `operands` are indices among the kernel's inputs, in the order of the call."""
+
+    mil: str
+    ir: str
+    work: Work
+    weights: tuple[int, ...]
+    operands: tuple[int, ...]
+    phase: plan.Phase
+
+
+@dataclass(frozen=True)
+class Compiled:
+    key: str
+    plan: str
+    slots: tuple[Shape, ...]
+    programs: tuple[Program, ...]  # Forward, and then backward if the kernel has one.
+    layouts: dict[int, str]  # For `jax_ane_stage`, by the weight's index among the kernel's inputs.
+
+
+def compile_graph(graph: Graph, chip: mil.Chip, record: Callable[[str, Graph | str], None]) -> Compiled:
+    """`record` is given the name and the result of each stage."""
+    verify(graph)
+    for step in pipeline(chip):
+        graph = step(graph)
+        verify(graph)
+        record(f"{name_of(step)}.ir", graph)
+    pieces, slots = split(graph, chip)
+    programs = tuple(_finish(piece, chip) for piece in pieces)
+    for phase, program in zip(Phase, programs):
+        record(f"{phase.name.lower()}.ir", program.ir)
+        record(f"{phase.name.lower()}.mil", program.mil)
+    assert graph.ranges
+    whole = plan.Plan(
+        slots=[plan.Slot(channels=channels, rows=rows, columns=columns) for channels, rows, columns in slots],
+        values=graph.ranges.values,
+        variables=graph.ranges.variables,
+        phases=[program.phase for program in programs],
+    )
+    text = plan.encode(whole)
+    key = hashlib.sha256("".join([text, *(program.mil for program in programs)]).encode()).hexdigest()
+    layouts = {index: plan.layout(whole, x) for index, x in zip(programs[0].weights, programs[0].phase.weights)}
+    return Compiled(key, text, tuple(slots), programs, layouts)
+
+
+def _finish(piece: Piece, chip: mil.Chip) -> Program:
+    verify(piece.graph)
+    text = emit(piece.graph, chip.max_extent) if piece.graph.outputs else ""
+    return Program(text, show(piece.graph), work_of(piece.graph), piece.weights, piece.operands, piece.phase)

@@ -1,0 +1,136 @@
+"""Cuts the graph into a forward and a backward program, and numbers the surfaces that they use."""
+
+from dataclasses import dataclass
+
+from jax_ane.compiler.backend.taps import choose_taps
+from jax_ane.compiler.backend.windows import window
+from jax_ane.compiler.ir.graph import Graph, Output, Peaks, Phase, Port, Result, copy
+from jax_ane.compiler.ir.node import Node, ancestors
+from jax_ane.compiler.ir.types import DType, Shape, Type
+from jax_ane.compiler.ops.leaves import ENTRY, INPUT, SCALAR, SURFACE, ZEROS, Binding, Entry, Kind
+from jax_ane.compiler.ops.moves import reshape
+from jax_ane.compiler.passes.pad import slot_shape
+from jax_ane.native import ROW_MULTIPLE, mil, plan
+
+NO_SLOT = -1
+
+Content = tuple[Node, Shape]  # What a slot holds: a node's elements, as channels, rows and columns.
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One program. `weights` and `operands` are indices among the kernel's inputs, in the order of the call."""
+
+    graph: Graph
+    weights: tuple[int, ...]
+    operands: tuple[int, ...]
+    phase: plan.Phase
+
+
+def split(graph: Graph, chip: mil.Chip) -> tuple[list[Piece], list[Shape]]:
+    """Returns the forward program, the backward one if there are backward results, and the shapes of their slots."""
+    splitter, taps = _Splitter(graph, chip), choose_taps(graph)
+    pieces = [splitter.piece(Phase.FORWARD, kept=taps, given=[])]
+    if any(role.phase == Phase.BACKWARD for _, role in graph.outputs):
+        pieces.append(splitter.piece(Phase.BACKWARD, kept=[], given=taps))
+    return pieces, splitter.slots
+
+
+class _Splitter:
+    def __init__(self, graph: Graph, chip: mil.Chip) -> None:
+        assert graph.ranges, "the graph must be scaled"
+        self.graph, self.ranges, self.chip = graph, graph.ranges, chip
+        self.slots: list[Shape] = []
+        self.held: dict[Content, int] = {}
+
+    def _content(self, node: Node) -> Content:
+        return node.base, node.shape if node.op is INPUT else slot_shape(node.shape, self.chip)
+
+    def _new_slot(self, shape: Shape) -> int:
+        self.slots.append(shape)
+        return len(self.slots) - 1
+
+    def piece(self, phase: Phase, kept: list[Node], given: list[Node]) -> Piece:
+        """The phase's program also writes the taps that are `kept`, and reads those that are `given`."""
+        outputs = [x for x in self.graph.outputs if x.role.phase == phase]
+        wanted = dict.fromkeys(map(self._content, [x.node for x in outputs] + kept))
+        written = [content for content in wanted if content not in self.held]
+        taps = set(given)
+        nodes = ancestors((node for node, _ in written), taps)
+        read = [self._content(x) for x in nodes if x in taps or x.op in (INPUT, ZEROS)]
+        scalars = [x for x in nodes if x.op is SCALAR]
+
+        staged = [(x, shape) for x, shape in read if x.op is INPUT and (x, shape) not in self.held]
+        self.held |= {content: self._new_slot(content[1]) for content in staged}
+        zeros = {content: self._new_slot(content[1]) for content in read if content[0].op is ZEROS}
+        inputs = [zeros[content] if content in zeros else self.held[content] for content in read]
+        scalar_slot = self._new_slot((len(scalars), 1, ROW_MULTIPLE)) if scalars else NO_SLOT
+        output_slots = {content: self._new_slot(content[1]) for content in written}
+        self.held = output_slots | self.held  # An input that is passed through stays in its own slot.
+        slot_of = lambda node: (self.held | output_slots)[self._content(node)]
+
+        sources = [x for x, _ in staged]
+        is_weight = lambda x: phase == Phase.FORWARD and x.attribute.kind is Kind.WEIGHT
+        weights, operands = (self._staging([x for x in sources if is_weight(x) == flag]) for flag in (True, False))
+        results: dict[int, list[tuple[int, Result]]] = {}
+        for node, role in outputs:
+            if isinstance(role, Result):
+                results.setdefault(role.index, []).append((slot_of(node), role))
+        peaks = [(slot_of(node), role.range_values) for node, role in outputs if isinstance(role, Peaks)]
+        peak_slot, watched = peaks[0] if peaks else (NO_SLOT, ())
+
+        description = plan.Phase(
+            inputs=inputs + [scalar_slot] * bool(scalars),
+            outputs=list(output_slots.values()),
+            weights=list(weights.values()),
+            operands=list(operands.values()),
+            results=[self._draining(index, tiles) for index, tiles in results.items()],
+            zeros=list(zeros.values()),
+            scalar_slot=scalar_slot,
+            scalars=[
+                plan.Scalar(coefficient=x.attribute.coefficient, exponent=x.attribute.exponent.for_plan())
+                for x in scalars
+            ],
+            peak_slot=peak_slot,
+            watched=watched,
+            variables=self.ranges.chosen[phase],
+            end_value=self.ranges.ends[phase],
+        )
+        program = _program(phase, nodes, read, scalars, written)
+        return Piece(Graph(program, self.ranges), tuple(weights), tuple(operands), description)
+
+    def _staging(self, sources: list[Node]) -> dict[int, plan.Transfer]:
+        """By the index of the kernel's input that they are tiles of."""
+        tiles: dict[int, list[Node]] = {}
+        for x in sources:
+            tiles.setdefault(x.attribute.index, []).append(x)
+        return {
+            index: plan.Transfer(
+                buffer=buffer,
+                value=parts[0].range_value,
+                windows=[window(self.held[self._content(x)], x.attribute.part, self.chip) for x in parts],
+            )
+            for buffer, (index, parts) in enumerate(tiles.items())
+        }
+
+    def _draining(self, index: int, tiles: list[tuple[int, Result]]) -> plan.Transfer:
+        windows = [window(slot, role.part, self.chip) for slot, role in tiles if role.part]
+        return plan.Transfer(buffer=index, value=tiles[0][1].range_value, windows=windows)
+
+
+def _program(
+    phase: Phase, nodes: list[Node], read: list[Content], scalars: list[Node], written: list[Content]
+) -> tuple[Output, ...]:
+    """Builds `nodes` anew on surfaces. The scalars share one, which comes last."""
+    new: dict[Node, Node] = {}
+    for position, (x, shape) in enumerate(read):
+        content = str(x.attribute) if x.op is INPUT else "zeros" if x.op is ZEROS else f"tap of {x.op.name}"
+        surface = SURFACE(attribute=Binding(position, Type(x.dtype, shape), content))
+        new[x] = reshape(surface.described_by(x.range_value), x.shape)
+    if scalars:
+        table = SURFACE(attribute=Binding(len(read), Type(DType.F16, (len(scalars), 1, ROW_MULTIPLE)), "scalars"))
+        new |= {x: ENTRY(table, attribute=Entry(channel, str(x.attribute))) for channel, x in enumerate(scalars)}
+    for x in nodes:
+        if x not in new:
+            new[x] = copy(x, *(new[operand] for operand in x.operands))
+    return tuple(Output(reshape(new[x], shape), Port(phase, position)) for position, (x, shape) in enumerate(written))

@@ -1,0 +1,94 @@
+"""The ways in which the size of an operation's result follows from its operands'.
+
+Each operation names one, and passes/scale.py has a rule for each.
+"""
+
+from dataclasses import dataclass
+
+
+class Growth:
+    pass
+
+
+class Measured(Growth):
+    """An input, which the host measures as it stages it."""
+
+
+class Known(Growth):
+    """A constant."""
+
+
+class Moved(Growth):
+    """The elements of the first operand, rearranged or repeated."""
+
+
+class Sum(Growth):
+    """The elementwise sum or difference of two operands."""
+
+
+class Product(Growth):
+    """The elementwise product of two operands."""
+
+
+class Quotient(Growth):
+    """The first operand divided by the second."""
+
+
+class Contraction(Growth):
+    """Sums of products of two operands."""
+
+
+class Total(Growth):
+    """Sums along axes."""
+
+
+class Extremum(Growth):
+    """One of the elements along axes."""
+
+
+class Distribution(Growth):
+    """Rows that add up to one, from an unscaled operand."""
+
+
+@dataclass(frozen=True)
+class Choice(Growth):
+    """Each element is one of an operand's, chosen by the first `conditions` operands or else by comparison."""
+
+    conditions: int = 0
+    compares: bool = False
+
+
+@dataclass(frozen=True)
+class Comparison(Growth):
+    seldom_holds: bool = False
+
+
+@dataclass(frozen=True)
+class Root(Growth):
+    """A positive operand to the power of 1/2 or -1/2."""
+
+    power: float
+
+
+@dataclass(frozen=True)
+class Normalization(Growth):
+    """Of an operand and the root of an epsilon: the normalized rows, or with `gives_factor` their factors."""
+
+    gives_factor: bool
+
+
+@dataclass(frozen=True)
+class Nonlinear(Growth):
+    """A function that needs its operand unscaled, and whose results are of about this `peak` and `rms`.
+
+    Attributes:
+      saturates: whether an operand that is too large for float16 may become infinite on the way in.
+      may_overflow: whether the result has no bound.
+      pole: the value above which the operand must lie, if there is one.
+    """
+
+    peak: float
+    rms: float
+    saturates: bool = True
+    may_overflow: bool = False
+    pole: float | None = None

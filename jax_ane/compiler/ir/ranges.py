@@ -1,0 +1,61 @@
+"""Symbolic exponents, and the description from which the runtime gives them numbers (cc/runtime/ranges.h)."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jax_ane.native import plan
+
+
+@dataclass(frozen=True, order=True)
+class Exponent:
+    """`constant + sum(factor * variable)`, with terms (variable, factor) in the order of the variables."""
+
+    constant: int = 0
+    terms: tuple[tuple[int, int], ...] = ()
+
+    def __add__(self, other: Exponent) -> Exponent:
+        factors = Counter(dict(self.terms))
+        factors.update(dict(other.terms))
+        terms = sorted((variable, factor) for variable, factor in factors.items() if factor)
+        return Exponent(self.constant + other.constant, tuple(terms))
+
+    def __neg__(self) -> Exponent:
+        return Exponent(-self.constant, tuple((variable, -factor) for variable, factor in self.terms))
+
+    def __sub__(self, other: Exponent) -> Exponent:
+        return self + -other
+
+    def __str__(self) -> str:
+        multiple = {1: "+", -1: "-"}
+        text = "".join(f"{multiple.get(factor, f'{factor:+}')}e{variable}" for variable, factor in self.terms)
+        return (text + (f"{self.constant:+}" if self.constant else "")).removeprefix("+") or "0"
+
+    def for_plan(self) -> plan.Exponent:
+        return plan.Exponent(constant=self.constant, terms=[plan.Term(variable=v, factor=f) for v, f in self.terms])
+
+
+NATURAL = Exponent()
+
+
+class Multiplier(NamedTuple):
+    """`coefficient * 2**exponent`, which the host works out in each call."""
+
+    coefficient: float
+    exponent: Exponent
+
+    def __str__(self) -> str:
+        return f"{self.coefficient:g} * 2^({self.exponent})"
+
+
+@dataclass
+class Ranges:
+    """A tensor that `values[i]` describes is stored as `real / 2**exponents[i]`."""
+
+    values: list[plan.RangeValue] = field(default_factory=list)
+    exponents: list[Exponent] = field(default_factory=list)
+    variables: list[plan.RangeVariable] = field(default_factory=list)
+    chosen: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))  # The variables of each phase.
+    ends: list[int] = field(default_factory=list)  # The number of values at the end of each phase.

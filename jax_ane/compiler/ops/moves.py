@@ -1,0 +1,176 @@
+"""Operations that rearrange elements. The functions at the end make them, and cancel those that undo each other."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from jax_ane.compiler.ir import growth
+from jax_ane.compiler.ir.node import FREE, Node, Op
+from jax_ane.compiler.ir.types import MAX_RANK, DType, Shape, Type, broadcast_shape, common_dtype, require
+from jax_ane.compiler.ops.emission import Emitter, merged
+from jax_ane.compiler.ops.leaves import ZEROS, zeros
+from jax_ane.compiler.ops.tiling import Box, Tiles, tile_by_tile
+
+_MAX_BRANCHES = 8  # C22
+
+
+def _infer_reshape(shape: Shape, x: Type) -> Type:
+    require(math.prod(shape) == x.size, f"{shape} holds another number of elements")
+    return Type(x.dtype, shape)
+
+
+def _fold_reshape(shape: Shape, x: Node) -> Node | None:
+    if x.shape == shape:
+        return x
+    if x.op is RESHAPE:
+        return reshape(x.base, shape)
+    if x.op is ZEROS:
+        return zeros(shape)
+    if x.op.name == "to_int8":  # It stays beside the product that it feeds.
+        return x.like(reshape(x.operands[0], shape))
+    return None
+
+
+def _tile_reshape(tiles: Tiles, node: Node, box: Box) -> Node:
+    def long_axes(shape: Shape) -> dict[tuple[int, int], int]:
+        """Each long axis, by its length and the number of elements before it."""
+        return {(math.prod(shape[:axis]), n): axis for axis, n in enumerate(shape) if n > tiles.max_extent}
+
+    [x] = node.operands
+    before, after = long_axes(x.shape), long_axes(node.shape)
+    if before.keys() != after.keys():
+        raise tiles.refuse(node)
+    starts = {before[key]: box.origin[after[key]] for key in before}
+    return reshape(tiles.at(x, [starts.get(axis, 0) for axis in range(len(x.shape))]), box.shape)
+
+
+RESHAPE = Op("reshape", _infer_reshape, growth.Moved(), _tile_reshape, fold=_fold_reshape, cost=FREE, keeps_order=True)
+
+
+def _infer_transpose(order: Shape, x: Type) -> Type:
+    require(sorted(order) == list(range(len(x.shape))), f"{order} is no permutation of the axes")
+    return Type(x.dtype, tuple(x.shape[axis] for axis in order))
+
+
+def _tile_transpose(tiles: Tiles, node: Node, box: Box) -> Node:
+    origin = [box.origin[node.attribute.index(axis)] for axis in range(len(box.origin))]
+    return node.like(tiles.at(node.operands[0], origin))
+
+
+def _emit_transpose(emitter: Emitter, node: Node) -> Any:
+    [x] = node.operands
+    order = [axis for axis in node.attribute if x.shape[axis] > 1 or axis == len(x.shape) - 1]
+    groups = emitter.group(x.shape, lambda i, j: order.index(j) == order.index(i) + 1)
+    perm = sorted(range(len(groups)), key=lambda i: order.index(groups[i][0]) if groups[i] else -1)
+    return emitter.op("transpose", x=emitter.grouped(x, groups), perm=perm)
+
+
+TRANSPOSE = Op("transpose", _infer_transpose, growth.Moved(), _tile_transpose, _emit_transpose)
+
+
+def _infer_slice(box: Box, x: Type) -> Type:
+    is_inside = all(0 <= start <= n - length for start, length, n in zip(*box, x.shape))
+    require(is_inside and len(box.origin) == len(box.shape) == len(x.shape), f"{box} does not lie inside")
+    return Type(x.dtype, box.shape)
+
+
+def _keep_long_axes(tiles: Tiles, node: Node) -> None:
+    for x in node.operands:
+        if any(old != new and max(old, new) > tiles.max_extent for old, new in zip(x.shape, node.shape)):
+            raise tiles.refuse(node)
+
+
+def _tile_slice(tiles: Tiles, node: Node, box: Box) -> Node:
+    _keep_long_axes(tiles, node)
+    return cut(tiles.at(node.operands[0], box.origin), node.attribute.origin, box.shape)
+
+
+def _emit_slice(emitter: Emitter, node: Node) -> Any:
+    [x] = node.operands
+    is_whole = [old == new for old, new in zip(x.shape, node.shape)]
+    groups = emitter.group(x.shape, lambda i, j: is_whole[i] and is_whole[j])
+    begin = [node.attribute.origin[group[0]] if group else 0 for group in groups]
+    if begin[-1]:  # Only a vector is cut there, and it goes on the channel axis (C12).
+        value = emitter.shaped(x, (1, x.size, 1, 1))
+        return emitter.op("slice_by_size", x=value, begin=[0, begin[-1], 0, 0], size=(1, node.size, 1, 1))
+    return emitter.op("slice_by_size", x=emitter.grouped(x, groups), begin=begin, size=merged(node.shape, groups))
+
+
+SLICE = Op("slice", _infer_slice, growth.Moved(), _tile_slice, _emit_slice)
+
+
+def _infer_concat(_: None, *parts: Type) -> Type:
+    require(len({x.shape[1:] for x in parts}) == 1 and bool(parts[0].shape), "the parts differ beyond the first axis")
+    return Type(common_dtype(*parts), (sum(x.shape[0] for x in parts), *parts[0].shape[1:]))
+
+
+def _tile_concat(tiles: Tiles, node: Node, box: Box) -> Node:
+    _keep_long_axes(tiles, node)
+    return tile_by_tile(tiles, node, box)
+
+
+def _emit_concat(emitter: Emitter, node: Node) -> Any:
+    groups = emitter.group_with_channels_first(node.shape)
+    return emitter.op("concat", values=[emitter.grouped(x, groups) for x in node.operands], axis=1, interleave=False)
+
+
+# Along the first axis, which becomes the engine's channel axis (C9).
+CONCAT = Op("concat", _infer_concat, growth.Choice(), _tile_concat, _emit_concat)
+
+
+def _emit_broadcast(emitter: Emitter, node: Node) -> Any:
+    x, y = emitter.elementwise_operands(node)
+    return emitter.op("add", x=x, y=y)
+
+
+def _infer_broadcast(_: None, x: Type, zeros: Type) -> Type:
+    return Type(DType.BOOL if x.dtype is DType.BOOL else DType.F16, broadcast_shape(x, zeros))
+
+
+# Adds zeros that have the missing axes, since `tile` is only known to work for a few factors (C23).
+BROADCAST = Op("broadcast", _infer_broadcast, growth.Moved(), tile_by_tile, _emit_broadcast)
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    return RESHAPE(x, attribute=tuple(shape))
+
+
+def transpose(x: Node, order: Sequence[int]) -> Node:
+    if x.op is TRANSPOSE:
+        x, order = x.operands[0], [x.attribute[axis] for axis in order]
+    long_axes = [axis for axis in order if x.shape[axis] > 1]
+    if long_axes == sorted(long_axes) or x.op is ZEROS:
+        return reshape(x, [x.shape[axis] for axis in order])
+    rank = sorted(long_axes).index
+    runs = 1 + sum(rank(b) != rank(a) + 1 for a, b in pairwise(long_axes))  # Of axes that stay neighbours.
+    return TRANSPOSE(x, attribute=tuple(order)) if runs <= MAX_RANK else _transpose_axis_by_axis(x, order)
+
+
+def _transpose_axis_by_axis(x: Node, order: Sequence[int]) -> Node:
+    present = list(range(len(order)))
+    for position, axis in enumerate(order):
+        step = [i for i in range(len(order)) if present[i] != axis]
+        step.insert(position, present.index(axis))
+        if step != sorted(step):
+            x, present = TRANSPOSE(x, attribute=tuple(step)), [present[i] for i in step]
+    return x
+
+
+def cut(x: Node, origin: Sequence[int], shape: Sequence[int]) -> Node:
+    if x.shape == tuple(shape):
+        return x
+    return zeros(shape) if x.op is ZEROS else SLICE(x, attribute=Box(tuple(origin), tuple(shape)))
+
+
+def concat(parts: Sequence[Node]) -> Node:
+    if len(parts) > _MAX_BRANCHES:
+        return concat([concat(parts[i : i + _MAX_BRANCHES]) for i in range(0, len(parts), _MAX_BRANCHES)])
+    return CONCAT(*parts) if len(parts) > 1 else parts[0]
+
+
+def unmoved(x: Node) -> Node:
+    """The node whose elements `x` rearranges."""
+    while isinstance(x.op.growth, growth.Moved):
+        x = x.operands[0]
+    return x

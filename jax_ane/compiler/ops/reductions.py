@@ -1,0 +1,156 @@
+"""Operations along axes: sums, extremes, running sums, softmax and normalization."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from typing import Any
+
+from jax_ane.compiler.ir import growth
+from jax_ane.compiler.ir.node import Cost, Node, Op
+from jax_ane.compiler.ir.types import DType, Shape, Type, require
+from jax_ane.compiler.ops.arithmetic import MAXIMUM, MINIMUM, RSQRT
+from jax_ane.compiler.ops.emission import Emitter
+from jax_ane.compiler.ops.layout import extend
+from jax_ane.compiler.ops.leaves import constant
+from jax_ane.compiler.ops.rules import Operand, rule
+from jax_ane.compiler.ops.tiling import Box, Tiles, tile_by_tile
+from jax_ane.compiler.ops.view import View
+
+_LONGEST_CUMSUM = 128  # Each doubling of the length costs three passes over the array.
+
+# Reduces the tiles that lie along the reduced axes, and joins their results.
+Join = Callable[[Tiles, Node, list[Node]], Node]
+
+
+def _reduced(shape: Shape, axes: Shape) -> Shape:
+    require(all(0 <= axis < len(shape) for axis in axes), f"there are no axes {axes}")
+    return tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+
+
+def _reduction(name: str, kind: growth.Growth | None, join: Join, *primitives: str) -> Op:
+    """An operation that keeps the reduced axes, with size one."""
+
+    def infer(axes: Shape, x: Type) -> Type:
+        return Type(x.dtype if isinstance(kind, growth.Extremum) else DType.F16, _reduced(x.shape, axes))
+
+    def fold(axes: Shape, x: Node) -> Node | None:
+        long_axes = tuple(axis for axis in axes if x.shape[axis] > 1)
+        return x if not long_axes else op(x, attribute=long_axes) if long_axes != axes else None
+
+    def tile(tiles: Tiles, node: Node, box: Box) -> Node:
+        kept = lambda origin: [start for axis, start in enumerate(origin) if axis not in node.attribute]
+        along = [x for origin, x in tiles.of[node.operands[0]].items() if kept(origin) == kept(box.origin)]
+        return join(tiles, node, along)
+
+    def emit(emitter: Emitter, node: Node) -> Any:
+        [x] = node.operands
+        groups = emitter.group_alike(x.shape, [axis in node.attribute for axis in range(len(x.shape))])
+        axes = [i for i, group in enumerate(groups) if group and group[0] in node.attribute]
+        return emitter.op(name, x=emitter.grouped(x, groups), axes=axes, keep_dims=True)
+
+    rule(*primitives)(lambda x, axes, **_: x.reduce(name, axes).squeeze(axes))
+    op = Op(name, infer, kind, tile, emit, fold=fold, cost=Cost(is_heavy=True))
+    return op
+
+
+def _joined_by(op: Op) -> Join:
+    return lambda _, node, along: reduce(op, map(node.like, along))
+
+
+def _join_sums(tiles: Tiles, node: Node, along: list[Node]) -> Node:
+    return tiles.add_up(node, [node.like(x) for x in along])
+
+
+def _join_means(_: Tiles, node: Node, along: list[Node]) -> Node:
+    if len(along) == 1:
+        return node.like(*along)
+    count = sum(x.size for x in along)
+    return reduce(Node.__add__, (node.like(x) * (x.size / count) for x in along))
+
+
+REDUCE_SUM = _reduction("reduce_sum", growth.Total(), _join_sums, "reduce_sum")
+REDUCE_MEAN = _reduction("reduce_mean", None, _join_means)
+REDUCE_MAX = _reduction("reduce_max", growth.Extremum(), _joined_by(MAXIMUM), "reduce_max", "reduce_or")
+REDUCE_MIN = _reduction("reduce_min", growth.Extremum(), _joined_by(MINIMUM), "reduce_min", "reduce_and")
+
+
+def all_axes(x: Node) -> Shape:
+    return tuple(range(len(x.shape)))
+
+
+def magnitude(x: Node, axes: Iterable[int]) -> Node:
+    """The largest absolute value, without `abs`, which nobody has reported from the engine."""
+    axes = tuple(axes)
+    return MAXIMUM(REDUCE_MAX(x, attribute=axes), -REDUCE_MIN(x, attribute=axes))
+
+
+def _too_long_to_add_up(x: Operand, axis: int, **_: Any) -> str | None:
+    return f"it runs over more than {_LONGEST_CUMSUM} elements" if x.shape[axis] > _LONGEST_CUMSUM else None
+
+
+@rule("cumsum", objection=_too_long_to_add_up)
+def _running_sum(x: View, axis: int, reverse: bool, **_: Any) -> View:
+    """Each step adds the sums that lie twice as far away as the last step's."""
+    distance = 1
+    while distance < x.shape[axis]:
+        shift = -distance if reverse else distance
+        x += extend(x, axis, shift, -shift, x.full(0))
+        distance *= 2
+    return x
+
+
+def _emit_softmax(emitter: Emitter, node: Node) -> Any:
+    last = len(node.shape) - 1
+    groups = emitter.group(node.shape, lambda _, axis: axis < last)
+    return emitter.op("softmax", x=emitter.grouped(node.operands[0], groups), axis=-1)
+
+
+# Along the last axis, which is never cut.
+SOFTMAX = Op(
+    "softmax",
+    lambda _, x: Type(DType.F16, x.shape),
+    growth.Distribution(),
+    tile_by_tile,
+    _emit_softmax,
+    cost=Cost(sweeps=3, is_heavy=True),
+)
+
+
+@rule("ane_softmax")
+def _softmax(x: View, axis: int, max_extent: int, **_: Any) -> View:
+    if x.shape[axis] > max_extent:
+        weights = (x - x.reduce("reduce_max", [axis])).apply("exp")
+        return weights / weights.reduce("reduce_sum", [axis])
+    order = x.order_with_last(axis)
+    return View(SOFTMAX(x.dense(order, [axis])), x.shape, order)
+
+
+def _normalize(axis: int, x: Node, root_eps: Node) -> tuple[Node, Node]:
+    """Returns `x * r` and `r = rsqrt(mean(x * x, axis) + root_eps**2)`, squaring nothing above one."""
+    peak = MAXIMUM(magnitude(x, [axis]), root_eps)
+    unit, floor = x / peak, root_eps / peak
+    r = RSQRT(REDUCE_MEAN(unit * unit, attribute=(axis,)) + floor * floor)
+    return unit * r, r / peak
+
+
+NORMALIZE = Op(
+    "normalize",
+    lambda axis, x, root_eps: Type(DType.F16, x.shape),
+    growth.Normalization(gives_factor=False),
+    expand=lambda *args: _normalize(*args)[0],
+)
+INVERSE_RMS = Op(
+    "inverse_rms",
+    lambda axis, x, root_eps: Type(DType.F16, _reduced(x.shape, (axis,))),
+    growth.Normalization(gives_factor=True),
+    expand=lambda *args: _normalize(*args)[1],
+)
+
+
+@rule("ane_normalize")
+def _rms_norm(x: View, axis: int, eps: float, **_: Any) -> Sequence[View]:
+    operands, stored_axis = (x.dense(x.order, [axis]), constant(math.sqrt(eps))), x.order.index(axis)
+    return [
+        View(NORMALIZE(*operands, attribute=stored_axis), x.shape, x.order),
+        View(INVERSE_RMS(*operands, attribute=stored_axis), x.with_axes(axis, axis + 1, 1), x.order),
+    ]

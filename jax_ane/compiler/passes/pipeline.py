@@ -1,0 +1,34 @@
+"""The passes, in order."""
+
+from collections.abc import Callable
+from functools import partial
+
+from jax_ane.compiler.ir.graph import Graph
+from jax_ane.compiler.passes.boundaries import reshape_on_host
+from jax_ane.compiler.passes.expand import expand
+from jax_ane.compiler.passes.pad import pad
+from jax_ane.compiler.passes.peaks import report_peaks
+from jax_ane.compiler.passes.scale import scale
+from jax_ane.compiler.passes.share import share
+from jax_ane.compiler.passes.tile import tile
+from jax_ane.native import mil
+
+Pass = Callable[[Graph], Graph]
+
+
+def pipeline(chip: mil.Chip) -> list[Pass]:
+    return [
+        share,
+        scale,
+        expand,
+        share,
+        reshape_on_host,
+        partial(tile, max_extent=chip.max_extent),
+        partial(pad, chip=chip),
+        report_peaks,
+        share,
+    ]
+
+
+def name_of(step: Pass) -> str:
+    return (step.func if isinstance(step, partial) else step).__name__

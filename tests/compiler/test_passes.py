@@ -1,0 +1,108 @@
+"""Each pass, on graphs of a few nodes."""
+
+from functools import partial
+
+import pytest
+from graphs import find, given, graph, lines, product, through
+
+from jax_ane.compiler.backend.split import split
+from jax_ane.compiler.backend.taps import choose_taps
+from jax_ane.compiler.ir.graph import Peaks, UnsupportedError, Watch
+from jax_ane.compiler.ir.ranges import NATURAL
+from jax_ane.compiler.ops import moves
+from jax_ane.compiler.ops.leaves import Kind
+from jax_ane.compiler.passes.boundaries import reshape_on_host
+from jax_ane.compiler.passes.expand import expand
+from jax_ane.compiler.passes.pad import pad
+from jax_ane.compiler.passes.peaks import report_peaks
+from jax_ane.compiler.passes.pipeline import pipeline
+from jax_ane.compiler.passes.scale import scale
+from jax_ane.compiler.passes.share import share
+from jax_ane.compiler.passes.tile import tile
+from jax_ane.native import mil
+
+CHIP = mil.chip("portable")
+
+
+def roles(graph, kind):
+    return [output for output in graph.outputs if isinstance(output.role, kind)]
+
+
+def test_share_computes_a_value_once():
+    x = given(0, 4)
+    assert lines(through(graph(x * 2 + x * 2, x * 3), share)) == [
+        "%0: f16[4] = input(operand 0)",
+        "%1: f16[4] = mul(%0, 2)",
+        "%2: f16[4] = add(%1, %1)",
+        "%3: f16[4] = mul(%0, 3)",
+        "forward result 0: %2",
+        "forward result 1: %3",
+    ]
+
+
+def test_expand_leaves_only_what_the_engine_has():
+    expanded = through(graph(given(0, 4).apply("sigmoid").apply("tanh")), expand)
+    assert all(node.op.expand is None for node in expanded.nodes)
+    assert find(expanded, "exp")
+
+
+def test_exponents_add_up_through_a_product():
+    scaled = through(graph(product(given(0, 2, 32), given(1, 32, 32, kind=Kind.WEIGHT))), scale)
+    x, w, y = (scaled.ranges.exponents[node.range_value] for node in scaled.nodes)
+    assert y == x + w != NATURAL
+
+
+def test_a_nonlinear_function_reads_an_unscaled_operand():
+    scaled = through(graph(product(given(0, 2, 32), given(1, 32, 32, kind=Kind.WEIGHT)).apply("tanh")), scale)
+    [tanh] = find(scaled, "tanh")
+    assert scaled.ranges.exponents[tanh.operands[0].range_value] == NATURAL
+
+
+def test_a_divisor_is_watched_and_its_peak_reported():
+    scaled = through(graph(given(0, 2, 32) / given(1, 2, 32)), scale)
+    reported = through(scaled, report_peaks)
+    [(peaks, _)] = roles(reported, Peaks)
+    assert peaks.size == len(roles(scaled, Watch)) > 0
+    assert not roles(reported, Watch)
+
+
+def test_the_host_reshapes_at_the_edges():
+    y = moves.reshape(moves.reshape(given(0, 6, 4), (3, 8)) * 2, (24,))
+    assert lines(through(graph(y), reshape_on_host)) == [
+        "%0: f16[3,8] = input(operand 0)",
+        "%1: f16[3,8] = mul(%0, 2)",
+        "forward result 0: %1",
+    ]
+
+
+def test_tile_cuts_long_axes_and_adds_up_a_long_contraction():
+    tiled = through(graph(product(given(0, 2, 100), given(1, 100, 128))), partial(tile, max_extent=64))
+    assert max(n for node in tiled.nodes for n in node.shape) == 64
+    assert (len(find(tiled, "matmul")), len(find(tiled, "add"))) == (4, 2)
+    assert [role.part.origin for _, role in tiled.outputs] == [(0, 0), (0, 64)]
+
+
+def test_tile_refuses_to_reshape_a_long_axis():
+    with pytest.raises(UnsupportedError, match="longer than the limit of 64"):
+        tile(graph(moves.reshape(given(0, 128) * 2, (2, 64))), 64)
+
+
+def test_pad_fills_up_a_contraction():
+    padded = through(graph(product(given(0, 2, 33) * 2, given(1, 33, 5))), partial(pad, chip=CHIP))
+    [matmul] = find(padded, "matmul")
+    assert matmul.operands[0].shape[-1] % CHIP.contraction_multiple == 0
+    assert padded.outputs[0].node.shape == (2, 5)
+
+
+def test_one_product_is_kept_in_place_of_two_values_made_from_it():
+    h = product(given(0, 32, 32), given(1, 32, 32))
+    a, b, cotangent = h.apply("exp"), h * h, given(2, 32, 32, kind=Kind.COTANGENT)
+    assert choose_taps(graph(a + b, backward=[cotangent * a + cotangent * b])) == [h]
+
+
+def test_the_backward_program_reads_the_forward_ones_surfaces():
+    x, w, cotangent = given(0, 32, 32), given(1, 32, 64, kind=Kind.WEIGHT), given(2, 32, 64, kind=Kind.COTANGENT)
+    whole = through(graph(product(x, w), backward=[product(cotangent, w, right=True)]), *pipeline(CHIP))
+    (forward, backward), _ = split(whole, CHIP)
+    assert (forward.weights, forward.operands, backward.weights, backward.operands) == ((1,), (0,), (), (2,))
+    assert forward.phase.weights[0].windows[0].slot in backward.phase.inputs
