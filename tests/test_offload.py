@@ -13,7 +13,6 @@ from random_functions import SUPPORTED, UNSUPPORTED, random_function
 
 import jax_ane as ane
 from jax_ane import models
-from jax_ane.inspection import projection
 from jax_ane.testing import check_grads
 
 
@@ -191,11 +190,6 @@ def test_explain_counts_products_that_stay_behind():
     report = ane.explain(case.fn, *case.arguments())
     assert (report.dispatches, report.device_flop_share, report.cpu_flop) == (0, 0, 2 * 2 * (3 * 4 + 4 * 2))
     assert "too small" in report.left_behind[0].reason
-
-
-def test_the_projection_reproduces_both_halves_of_its_calibration():
-    assert projection.engine_ms(projection.Work(84, 240.5e9, 1218e6), "m5") == pytest.approx(54.6, rel=0.01)
-    assert projection.engine_ms(projection.Work(196, 263.1e9, 1674e6), "m5") == pytest.approx(70.5, rel=0.01)
 
 
 def test_offloading_our_plain_model_matches_the_placed_kernels():

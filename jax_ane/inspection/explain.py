@@ -10,6 +10,8 @@ from jax_ane.compiler import jax_internals
 from jax_ane.compiler.frontend.cost import product_flop, total_flop
 from jax_ane.compiler.frontend.function import Call, Function, flatten, prune
 from jax_ane.compiler.frontend.kernel import Kernel, primal
+from jax_ane.compiler.ir.rates import RATES, REFERENCE_CHIP
+from jax_ane.compiler.ir.work import Work, total
 from jax_ane.inspection import projection
 from jax_ane.native import plan
 from jax_ane.tables import Report, Table
@@ -24,7 +26,7 @@ from jax_ane.transforms.tracing import trace_call
 
 @dataclass
 class ProgramReport:
-    """One program. `flop` and `size_bytes`, that of its input and output surfaces, are for one dispatch."""
+    """One program. `flop`, `size_bytes` (that of its input and output surfaces) and `work` are for one dispatch."""
 
     name: str
     direction: str  # "forward" or "backward".
@@ -33,6 +35,7 @@ class ProgramReport:
     size_bytes: int
     dispatches: int = 0
     ir: str = field(default="", repr=False)  # The final graph, from which `mil` was printed.
+    work: Work = field(default=Work(), repr=False)  # What the cost model counts.
 
 
 @dataclass
@@ -81,30 +84,49 @@ class Explanation(Report):
         return self.device_flop / max(self.device_flop + self.cpu_flop, 1)
 
     @property
+    def work(self) -> Work:
+        """All that the cost model counts."""
+        return total(program.work.times(program.dispatches) for program in self.programs)
+
+    @property
+    def passes(self) -> int:
+        """Elementwise operations, reductions and moves. The engine goes over the tensors of each by itself."""
+        return self.work.passes
+
+    @property
+    def pass_bytes(self) -> int:
+        return self.work.pass_bytes
+
+    @property
     def projected_ms(self) -> dict[str, float]:
         """A projection of the engine's time by chip, from others' published figures. It is no measurement."""
-        size_bytes = sum(program.dispatches * program.size_bytes for program in self.programs)
-        return projection.project(projection.Work(self.dispatches, self.device_flop, size_bytes))
+        return {chip: rates.engine_ms(self.work) for chip, rates in RATES.items()}
 
     def __repr__(self) -> str:
         return str(self)
 
     def _tables(self) -> list[Table]:
         counts = ("dispatches", "device_flop", "cpu_flop", "weight_grad_flop", "weight_bytes", "activation_bytes")
-        totals = [(name, getattr(self, name)) for name in (*counts, "device_flop_share")]
-        programs = [(p.name, p.direction, p.dispatches, p.flop, p.size_bytes) for p in self.programs]
+        totals = [(name, getattr(self, name)) for name in (*counts, "passes", "pass_bytes", "device_flop_share")]
+        programs = [
+            (p.name, p.direction, p.dispatches, p.flop, p.size_bytes, p.work.passes, p.work.pass_bytes)
+            for p in self.programs
+        ]
+        each = ("FLOP each", "bytes each", "passes each", "their bytes")
         left = [(x.source, ", ".join(x.operations), x.flop, x.reason) for x in self.left_behind]
-        error = f"median error {projection.median_error():.0%} on published runs"
+        parts = {chip: rates.engine_parts_ms(self.work) for chip, rates in RATES.items()}
+        times = [(chip, sum(ms.values()), *ms.values()) for chip, ms in parts.items()]
+        caveat = f"not measured ({projection.distance_from_published_runs()})"
         return [
             Table("Counts for one call", (), totals),
-            Table("Programs", ("kernel", "pass", "dispatches", "FLOP each", "bytes each"), programs),
+            Table("Programs", ("kernel", "pass", "dispatches", *each), programs),
             Table("Left to XLA", ("source", "operations", "FLOP", "reason"), left),
-            Table(f"Projected engine time, not measured ({error})", ("chip", "ms"), list(self.projected_ms.items())),
+            Table(f"Projected engine time in ms, {caveat}", ("chip", "in all", *parts[REFERENCE_CHIP]), times),
         ]
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
-    """Reports the programs, dispatches, bytes and FLOP of `fn(*args, **kwargs)`, and what stays on the CPU.
+    """Reports the programs, dispatches, passes, bytes and FLOP of `fn(*args, **kwargs)`, and what stays on the CPU.
 
     Pass a gradient or a whole train step to see the backward pass too. If `fn` uses no part of jax_ane, the report is
     that of `offload(fn)`. Arguments may be `jax.ShapeDtypeStruct`s.
@@ -159,7 +181,9 @@ class _Counter:
             flop = total_flop(function.calls) - forward_flop if phase else forward_flop
             size_bytes = size(program.phase.inputs + program.phase.outputs)
             direction = ("forward", "backward")[phase]
-            entry = ProgramReport(kernel.name, direction, program.mil, flop, size_bytes, ir=program.ir)
+            entry = ProgramReport(
+                kernel.name, direction, program.mil, flop, size_bytes, ir=program.ir, work=program.work
+            )
             self._programs[program.mil] = entry
             self.report.programs.append(entry)
         if program.mil:
