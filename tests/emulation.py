@@ -31,7 +31,7 @@ def surface_for(device, port):
     return surface, surface.bytes().view(dtype).reshape(*outer, -1)[..., :columns].reshape(port.shape)
 
 
-def run(text, inputs, chip="portable", weights=b""):
+def run(text, inputs, chip="portable", weights=b"", arithmetic="fast"):
     """Maps input arrays to output arrays, by name. The chip "wide" is the float32 interpreter."""
     program = mil.parse(text)
     if chip == "wide":
@@ -39,7 +39,7 @@ def run(text, inputs, chip="portable", weights=b""):
         operands = [np.ascontiguousarray(inputs[port.name], np.float32) for port in program.inputs]
         emulator.WideProgram(text, weights, blas()).evaluate(operands, list(results.values()))
         return results
-    device = emulator.Emulator(chip, blas())
+    device = emulator.Emulator(chip, blas(), emulator.Arithmetic[arithmetic])
     sources = {port.name: surface_for(device, port) for port in program.inputs}
     results = {port.name: surface_for(device, port) for port in program.outputs}
     for name, (_, view) in sources.items():
@@ -48,10 +48,10 @@ def run(text, inputs, chip="portable", weights=b""):
     return {name: view.copy() for name, (_, view) in results.items()}
 
 
-def apply(kind, chip="portable", **arguments):
+def apply(kind, chip="portable", arithmetic="fast", **arguments):
     """Runs one operation. Its array arguments become float16 inputs."""
     builder = mil.Builder()
     arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
     inputs = {name: builder.input(name, value.shape) for name, value in arrays.items()}
     builder.output("out", builder.op(kind, **arguments | inputs))
-    return run(builder.text(), arrays, chip)["out"]
+    return run(builder.text(), arrays, chip, arithmetic=arithmetic)["out"]

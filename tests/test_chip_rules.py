@@ -1,4 +1,4 @@
-"""The table of C1 to C23, and the checker that holds programs to it."""
+"""The table of C1 to C29, and the checker that holds programs to it."""
 
 import numpy as np
 import pytest
@@ -69,7 +69,7 @@ AT_THE_LIMIT = [
 
 
 def test_the_table_is_whole_and_portable_is_tightest():
-    assert list(RULES) == [f"C{n}" for n in range(1, 24)]
+    assert list(RULES) == [f"C{n}" for n in range(1, 30)]
     for rule in RULES.values():
         assert rule.statement and rule.symptom and rule.evidence
         assert rule.limit_on("portable") == min(filter(None, map(rule.limit_on, chip_names())))

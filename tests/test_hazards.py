@@ -24,7 +24,7 @@ def test_a_product_of_40000_is_infinite(chip):
 
 def test_a_product_flushes_subnormals(chip):
     found = apply("matmul", chip.name, x=np.full((8, 32), 2**-16), y=np.full((32, 8), 2048))
-    np.testing.assert_array_equal(found, 1 if chip.name == "m5" else 0)
+    np.testing.assert_array_equal(found, 1 if chip.name in ("m4", "m5", "m6") else 0)
 
 
 def test_nan_becomes_infinity(chip):

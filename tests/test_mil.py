@@ -204,7 +204,7 @@ def test_brands_name_chips():
     assert {brand: mil.chip_of_brand(brand).name for brand in brands} == brands
 
 
-@pytest.mark.parametrize("name", ["m1", "m2", "m3", "m4", "m5"])
+@pytest.mark.parametrize("name", ["m1", "m2", "m3", "m4", "m5", "m6"])
 def test_portable_is_at_least_as_strict_as_every_chip(name):
     chip, portable = mil.chip(name), mil.chip("portable")
     for limit in ["max_extent", "max_channels", "max_loaded_programs", "slice_limit", "sum_limit"]:

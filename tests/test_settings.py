@@ -12,7 +12,7 @@ from jax_ane._native import read_options
 from jax_ane.native import connection
 
 
-@pytest.mark.parametrize("name", ["DEVICE", "ROUTE", "CHIP", "SYSTEM_ROOT", "BACKOFF_SECONDS"])
+@pytest.mark.parametrize("name", ["DEVICE", "ROUTE", "CHIP", "ARITHMETIC", "SYSTEM_ROOT", "BACKOFF_SECONDS"])
 def test_a_bad_setting_is_named(name, monkeypatch):
     monkeypatch.setattr(connection, "_registered", False)
     monkeypatch.setenv(f"JAX_ANE_{name}", "bogus")

@@ -13,6 +13,8 @@
 #include <thread>
 #include <vector>
 
+#include "base/thread.h"
+
 namespace ane {
 namespace {
 
@@ -92,7 +94,7 @@ class Pool {
  private:
   Pool() {
     try {
-      for (int i = 1; i < NumThreads(); ++i) std::thread([this] { Help(); }).detach();
+      for (int i = 1; i < NumThreads(); ++i) pthread_detach(StartThread([this] { Help(); }));
     } catch (const std::system_error&) {
       // The process may start no more threads. Those that did start hold `this`, and loops finish without the
       // rest.

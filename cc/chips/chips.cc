@@ -8,7 +8,7 @@
 namespace ane {
 namespace {
 
-constexpr std::array<int, 5> All(int limit) { return {limit, limit, limit, limit, limit}; }
+constexpr std::array<int, 6> All(int limit) { return {limit, limit, limit, limit, limit, limit}; }
 
 // A hazard seen on one chip is assumed of the others until someone has measured its absence.
 constexpr ChipRule kRules[] = {
@@ -19,7 +19,9 @@ constexpr ChipRule kRules[] = {
     {"C2", "Shapes are static, and their rank is at most the limit", "compile failure", "checker", All(5),
      "ane-guide"},
     {"C3", "The last two axes, and so every contraction, are at most the limit", "compile failure", "checker",
-     All(16384), "ane-guide, 0xCopy/ANE and ncdrone/rustane on M1 to M3. Only ANEForge claims 65536 from M4"},
+     All(16384),
+     "ane-guide, 0xCopy/ANE and ncdrone/rustane on M1 to M3. M4 and M6 compile axes of 65536 and a "
+     "contraction of 32768 (751K's study), but nobody has run them"},
     {"C4", "Other axes are at most the limit, and a conv's input channels at most C3's", "compile failure",
      "checker", All(65536), "ane-guide and 0xCopy/ANE on M1 and M3"},
     {"C5", "Rows in a surface are padded to this many bytes", "wrong data, or status 0x1d", "driver", All(64),
@@ -44,15 +46,17 @@ constexpr ChipRule kRules[] = {
      "No slice starts inside the last axis, where larger values than the limit are lost",
      "silent infinity",
      "checker",
-     {4094, 4094, 4094, 4094, 0},
-     "ane-guide: seen on M1 and M2, absent on M5, and only predicted absent on M3 and M4"},
-    {"C13", "Sums in matmul and conv, partial ones included, stay below the limit", "silent infinity",
-     "ranges", All(32768), "ane-guide on M1. Other chips are unknown"},
+     {4094, 4094, 4094, 4094, 0, 4094},
+     "ane-guide and hwnpu: seen on M1 and M2, absent on M5, only predicted absent on M3 and M4, and untried "
+     "on M6"},
+    {"C13", "Sums in matmul and conv, partial ones included, stay below the limit",
+     "silent infinity, or zero", "ranges", All(32768),
+     "ane-guide on M1, hwnpu on M2, and 751K's study on M4 and M6. MiniMax-H3-Swift finds zero on M3 Ultra"},
     {"C14",
      "Contractions are a multiple of the limit",
      "silent zeros",
      "checker",
-     {32, 32, 0, 0, 0},
+     {32, 32, 0, 0, 0, 0},
      "maderix/ANE on M1. A contraction of 12 passes on M3 (0xCopy/ANE)"},
     {"C15", "Constants are frozen when compiled, so weights that change are inputs", "stale weights",
      "driver", All(1), "maderix/ANE on M5 and 0xCopy/ANE on M3, against Orion's swapping of files"},
@@ -69,10 +73,30 @@ constexpr ChipRule kRules[] = {
      "compile failure, or a dropped scale", "checker", All(1), "ANEForge, on M5 where it says"},
     {"C22", "Chains have fewer operations than the limit, and fewer than 12 branches rejoin",
      "a crash, or a compile of 9 s", "checker", All(2000), "0xCopy/ANE on M3, and ane-guide on M1"},
-    {"C23", "tile repeats 2, 3, 4 or 8 times", "unknown", "checker", All(1), "ane-guide"},
+    {"C23", "tile repeats 2, 3, 4 or 8 times", "compile failure", "checker", All(1),
+     "ane-guide. qwen-ane finds every tile refused on M5, and YuE-Studio runs a factor of 16 on M4"},
+    {"C24", "An output that other operations also read is a copy", "NaN", "ladder", All(1),
+     "qwen-ane on M5, against ANEForge on the e5rt route"},
+    {"C25", "The last axis is at least the limit, in inner matrices too", "silent zeros, or compile failure",
+     "ladder", All(32), "qwen-ane on M5, against 0xCopy/ANE and AppleNeuralEngine.jl"},
+    {"C26",
+     "Some graphs must be split or rewritten: a transposed input, two matmuls of one value, streamed "
+     "attention",
+     "Code 22, topological sort", "ladder", All(1),
+     "YuE-Studio on M5 and macOS 27, pmetal and mlx-serve, one cause each"},
+    {"C27", "Attention over more keys than the limit may have to be split", "compile failure", "ladder",
+     All(256), "qwen-ane on M5. YuE-Studio runs chunks of 2048 on M4"},
+    {"C28", "Long softmax rows are decomposed", "wrong data", "compiler", All(1),
+     "MiniMax-H3-Swift on M3 Ultra, at 15744 columns. The threshold is unknown"},
+    {"C29",
+     "A conv's kernel is at most the limit wide, and a max_pool's at most 8",
+     "compile failure",
+     "compiler",
+     {13, 13, 13, 15, 13, 15},
+     "ane-guide and hwnpu on M1, and 751K's study on M4 and M6"},
 };
 
-constexpr std::string_view kNames[] = {"m1", "m2", "m3", "m4", "m5", "portable"};
+constexpr std::string_view kNames[] = {"m1", "m2", "m3", "m4", "m5", "m6", "portable"};
 
 Chip Derive(std::string_view name) {
   const auto limit = [&](int number) { return RuleNumbered(number).LimitOn(name); };
@@ -83,8 +107,8 @@ Chip Derive(std::string_view name) {
           .max_loaded_programs = limit(11),
           .slice_limit = limit(12) ? static_cast<float>(limit(12)) : std::numeric_limits<float>::infinity(),
           .sum_limit = static_cast<float>(limit(13)),
-          // Flushed on M1, kept on M5, and unknown between (ane-guide).
-          .flushes_subnormals = name != "m5"};
+          // Flushed on M1 and kept on M5 (ane-guide), kept on M4 and M6 (751K's study), and unknown between.
+          .flushes_subnormals = name != "m4" && name != "m5" && name != "m6"};
 }
 
 }  // namespace

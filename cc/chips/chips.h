@@ -1,4 +1,4 @@
-// What is known of each chip's limits and arithmetic. docs/hardware.md lists the constraints C1 to C23.
+// What is known of each chip's limits and arithmetic. docs/hardware.md lists the constraints C1 to C29.
 #pragma once
 
 #include <array>
@@ -20,7 +20,7 @@ struct Chip {
   bool flushes_subnormals;  // In the operands and results of `matmul` and `conv`.
 };
 
-// m1 to m5, then `portable`, which has the tightest limits of them all.
+// m1 to m6, then `portable`, which has the tightest limits of them all.
 std::span<const Chip> Chips();
 
 // Throws std::invalid_argument, listing the names, if there is no such chip.
@@ -33,13 +33,14 @@ struct ChipRule {
   std::string_view id;
   std::string_view statement;
   std::string_view symptom;
-  // "checker" (mil/check.h), "driver", "ranges" (runtime/ranges.h), "loader" or "ladder" (proof/).
+  // "checker" (mil/check.h), "compiler", "driver", "ranges" (runtime/ranges.h), "loader" or "ladder"
+  // (proof/).
   std::string_view upheld_by;
-  // For m1 to m5: the number that the statement speaks of, 1 if it has none, and 0 where the rule is void.
-  std::array<int, 5> limits;
+  // For m1 to m6: the number that the statement speaks of, 1 if it has none, and 0 where the rule is void.
+  std::array<int, 6> limits;
   std::string_view evidence;  // All of it is other people's measurement.
 
-  // `portable` has the tightest of the five.
+  // `portable` has the tightest of them all.
   int LimitOn(std::string_view chip) const;
 };
 

@@ -75,6 +75,7 @@ struct ProgramSource {
       weights;       // The one blob file, `@model_path/weights/weight.bin`; empty when there is none (C16).
   size_t route = 0;  // An index into Device::routes().
   bool is_backward = false;  // Whether it is a kernel's backward pass. It changes no result.
+  bool is_foreign = false;   // Whether somebody else wrote it. The device then judges it, not our checker.
 };
 
 // A compiled and loaded program. Destroying it unloads it. It must not outlive its device.
@@ -92,7 +93,7 @@ class Device {
   virtual ~Device() = default;
   // "ane", "emulator" or "null".
   virtual std::string name() const = 0;
-  // The chip that the device is or imitates: "m1" to "m5", or "portable".
+  // The chip that the device is or imitates: "m1" to "m6", or "portable".
   virtual std::string chip() const = 0;
   // The operating system's version and build, such as "macOS 15.5 (24F74)". Empty if it does not matter.
   virtual std::string os_build() const { return ""; }

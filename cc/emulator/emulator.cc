@@ -98,7 +98,8 @@ class Binding {
 
 class Emulator : public Device {
  public:
-  Emulator(const Chip& chip, std::shared_ptr<Blas> blas) : chip_(chip), blas_(std::move(blas)) {}
+  Emulator(const Chip& chip, std::shared_ptr<Blas> blas, Arithmetic arithmetic)
+      : chip_(chip), blas_(std::move(blas)), arithmetic_(arithmetic) {}
 
   std::string name() const override { return "emulator"; }
   std::string chip() const override { return std::string(chip_.name); }
@@ -150,7 +151,7 @@ class Emulator : public Device {
       {
         std::lock_guard lock(device_.running_);
         emulator::Execute<Half>(schedule_, {from, to, schedule_.constants.data(), Arena()}, *device_.blas_,
-                                &device_.chip_);
+                                &device_.chip_, device_.arithmetic_);
       }
       for (Binding& result : results) result.WriteBack();
     }
@@ -190,6 +191,7 @@ class Emulator : public Device {
 
   const Chip& chip_;
   const std::shared_ptr<Blas> blas_;
+  const Arithmetic arithmetic_;
   std::atomic<int> loaded_ = 0;
   // One program runs at a time, as on the engine, so all share one arena.
   std::mutex running_;
@@ -198,9 +200,10 @@ class Emulator : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> OpenEmulator(std::string_view chip, std::shared_ptr<Blas> blas) {
+std::unique_ptr<Device> OpenEmulator(std::string_view chip, std::shared_ptr<Blas> blas,
+                                     Arithmetic arithmetic) {
   try {
-    return std::make_unique<Emulator>(ChipNamed(chip), std::move(blas));
+    return std::make_unique<Emulator>(ChipNamed(chip), std::move(blas), arithmetic);
   } catch (const std::invalid_argument& error) {
     throw DeviceError(Step::kOpen, error.what());
   }
@@ -229,7 +232,7 @@ void WideProgram::Evaluate(std::span<const float* const> inputs, std::span<float
   Buffer arena;
   const emulator::Memory<float> memory{inputs, outputs, state_->constants.data(),
                                        arena.Reserve<float>(state_->schedule.arena_count)};
-  emulator::Execute(state_->schedule, memory, *state_->blas, nullptr);
+  emulator::Execute(state_->schedule, memory, *state_->blas, nullptr, Arithmetic::kFast);
 }
 
 }  // namespace ane

@@ -7,12 +7,14 @@
 
 #include "base/blas.h"
 #include "device/device.h"
+#include "emulator/arithmetic.h"
 #include "mil/ir.h"
 
 namespace ane {
 
 // A device with the arithmetic and the hazards reported of `chip` (see chips/chips.h).
-std::unique_ptr<Device> OpenEmulator(std::string_view chip, std::shared_ptr<Blas> blas);
+std::unique_ptr<Device> OpenEmulator(std::string_view chip, std::shared_ptr<Blas> blas,
+                                     Arithmetic arithmetic = Arithmetic::kFast);
 
 // The same interpreter in IEEE float32, with no rounding to float16 and no hazards: NaN propagates.
 class WideProgram {

@@ -1,10 +1,12 @@
 #include "emulator/execute.h"
 
+#include <cmath>
 #include <cstring>
 #include <limits>
 
 #include "base/buffer.h"
 #include "base/parallel.h"
+#include "emulator/fixed_point.h"
 
 namespace ane::emulator {
 namespace {
@@ -70,8 +72,9 @@ class Matrices {
 template <class T>
 class Executor {
  public:
-  Executor(const Schedule& schedule, const Memory<T>& memory, const Blas& blas, const Chip* chip)
-      : kernels_(Kernels<T>::Get()), blas_(blas), chip_(chip) {
+  Executor(const Schedule& schedule, const Memory<T>& memory, const Blas& blas, const Chip* chip,
+           Arithmetic arithmetic)
+      : kernels_(Kernels<T>::Get()), blas_(blas), chip_(chip), arithmetic_(arithmetic) {
     for (const Storage& storage : schedule.buffers) {
       // A schedule writes only to outputs and the arena.
       buffers_.push_back(
@@ -165,9 +168,7 @@ class Executor {
       product.a.reading = product.b.reading = flush ? Reading::kFlushed : Reading::kEngine;
       products.push_back(product);
     }
-    // The BLAS shows only whole sums, so a partial sum that passes the ceiling and comes back goes unnoticed
-    // (C13).
-    blas_.Gemm(products, [&](const ProductTile& tile) {
+    SumProducts(products, [&](const ProductTile& tile) {
       T* const to = buffers_[step.c.buffer] + c.batch.PositionOf(tile.product) + tile.column;
       for (size_t i = 0; i < tile.rows; ++i) {
         T* const row = to + (tile.row + i) * c.rows.stride;
@@ -178,6 +179,25 @@ class Executor {
   }
 
  private:
+  void SumProducts(std::span<const Product> products,
+                   const std::function<void(const ProductTile&)>& consume) const {
+    // The BLAS shows only whole sums, so a partial sum that passes the ceiling and comes back goes unnoticed
+    // (C13).
+    if (arithmetic_ == Arithmetic::kFast) return blas_.Gemm(products, consume);
+    if (arithmetic_ == Arithmetic::kExact) return FixedPointGemm(products, consume);
+    FixedPointGemm(products, [&](ProductTile tile) {
+      std::vector<float> values(tile.values, tile.values + tile.rows * tile.columns);
+      std::ranges::replace_if(values, [](float sum) { return std::isinf(sum); }, 0.0f);
+      tile.values = values.data();
+      consume(tile);
+    });
+  }
+
+  Function Variant(Function function) const {
+    return function == Function::kExp && arithmetic_ != Arithmetic::kFast ? Function::kTabulatedExp
+                                                                          : function;
+  }
+
   // Takes the elements from `begin` through every node. `partials` is [folds, blocks].
   void RunBlock(const MapStep& step, size_t begin, size_t count, float* slots, std::span<float> partials,
                 size_t block, size_t blocks) const {
@@ -189,8 +209,8 @@ class Executor {
           *slot(node.operands[1]) == 1) {
         std::copy_n(slot(node.operands[0]), count, values);  // Most of the compiler's scale factors are one.
       } else if (!node.source) {
-        kernels_.apply(node.function, slot(node.operands[0]), slot(node.operands[1]), slot(node.operands[2]),
-                       node.parameter, values, count);
+        kernels_.apply(Variant(node.function), slot(node.operands[0]), slot(node.operands[1]),
+                       slot(node.operands[2]), node.parameter, values, count);
       } else if (!node.uniform()) {
         Load(*node.source, begin, count, values);
       }
@@ -245,18 +265,20 @@ class Executor {
   const Kernels<T>& kernels_;
   const Blas& blas_;
   const Chip* const chip_;
+  const Arithmetic arithmetic_;
   std::vector<T*> buffers_;
 };
 
 }  // namespace
 
 template <class T>
-void Execute(const Schedule& schedule, const Memory<T>& memory, const Blas& blas, const Chip* chip) {
-  const Executor<T> executor(schedule, memory, blas, chip);
+void Execute(const Schedule& schedule, const Memory<T>& memory, const Blas& blas, const Chip* chip,
+             Arithmetic arithmetic) {
+  const Executor<T> executor(schedule, memory, blas, chip, arithmetic);
   for (const Step& step : schedule.steps) std::visit(executor, step);
 }
 
-template void Execute(const Schedule&, const Memory<Half>&, const Blas&, const Chip*);
-template void Execute(const Schedule&, const Memory<float>&, const Blas&, const Chip*);
+template void Execute(const Schedule&, const Memory<Half>&, const Blas&, const Chip*, Arithmetic);
+template void Execute(const Schedule&, const Memory<float>&, const Blas&, const Chip*, Arithmetic);
 
 }  // namespace ane::emulator

@@ -4,6 +4,7 @@
 
 #include "base/blas.h"
 #include "chips/chips.h"
+#include "emulator/arithmetic.h"
 #include "emulator/steps.h"
 
 namespace ane::emulator {
@@ -17,8 +18,9 @@ struct Memory {
 };
 
 // Runs a schedule in the arithmetic of T, which is Half or float (see kernels.h). `chip` is the one that the
-// schedule was made for.
+// schedule was made for. Only Half has an exact arithmetic.
 template <class T>
-void Execute(const Schedule& schedule, const Memory<T>& memory, const Blas& blas, const Chip* chip);
+void Execute(const Schedule& schedule, const Memory<T>& memory, const Blas& blas, const Chip* chip,
+             Arithmetic arithmetic);
 
 }  // namespace ane::emulator

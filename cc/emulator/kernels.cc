@@ -1,6 +1,7 @@
 #include "emulator/kernels.h"
 
 #include <array>
+#include <bit>
 #include <type_traits>
 #include <utility>
 
@@ -11,15 +12,15 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLogOfZero = -45440;  // Measured on M1 (ane-guide).
+constexpr float kHalfLog2E = 1.4423828125f;
 
-// The engine's activations interpolate between 33 knots and are clamped outside them (ane-guide, on M1). Only
-// the sigmoid's span is published, and no knot. Ours are evenly spaced, over spans that give about the
-// reported errors.
+// The engine's functions interpolate between 33 evenly spaced float16 knots. Their spans are those that
+// 751K/Apple-Neural-Engine-Microarchitecture-Study-M6 read from Apple's compiled programs.
 class Table {
  public:
   Table(double (*function)(double), float lowest, float highest) : lowest_(lowest), highest_(highest) {
     for (int i = 0; i <= kSegments; ++i)
-      knots_[i] = function(lowest + (double{highest} - lowest) * i / kSegments);
+      knots_[i] = ToFloat(ToHalf(function(lowest + (double{highest} - lowest) * i / kSegments)));
   }
 
   float operator()(float x) const {
@@ -36,9 +37,21 @@ class Table {
   float knots_[kSegments + 1];
 };
 
+float TabulatedExp2(float x) {
+  static const Table octave([](double t) { return std::exp2(t); }, 0, 1);
+  const float clamped = std::min(17.0f, std::max(-26.0f, x));  // Beyond these, float16 has only inf and zero.
+  const int whole = static_cast<int>(clamped) - (clamped < static_cast<int>(clamped));
+  return octave(clamped - whole) * std::bit_cast<float>((whole + 127) << 23);
+}
+
 float TabulatedSigmoid(float x) {
-  static const Table table([](double t) { return 1 / (1 + std::exp(-t)); }, -9.938f, 8.320f);
-  return table(x);
+  static const Table table([](double t) { return 1 / (1 + std::exp(-t)); }, -8, 8);
+  // It is 0 and 1 only beyond these (ane-guide, on M1). We join them to the table by straight lines.
+  constexpr float kZeroAt = -9.938f, kOneAt = 8.320f;
+  const float inside = table(x);
+  if (x < -8) return inside * std::max(0.0f, (x - kZeroAt) / (-8 - kZeroAt));
+  if (x > 8) return inside + (1 - inside) * std::min(1.0f, (x - 8) / (kOneAt - 8));
+  return inside;
 }
 
 float TabulatedTanh(float x) {
@@ -47,8 +60,9 @@ float TabulatedTanh(float x) {
 }
 
 float TabulatedSilu(float x) {
-  // The gap between ReLU and SiLU, which is even. The engine's SiLU of zero is -0.001259.
-  static const Table gap([](double t) { return t == 0 ? 0.001259 : t / (1 + std::exp(t)); }, 0, 9.938f);
+  // The gap between ReLU and SiLU, which is even. Apple's knots, every 0.5, are fitted values that we
+  // lack. Ours give its worst error, 0.015, and its SiLU of zero, -0.001259.
+  static const Table gap([](double t) { return t == 0 ? 0.001259 : t / (1 + std::exp(t)); }, 0, 16);
   return std::max(x, 0.0f) - gap(std::abs(x));
 }
 

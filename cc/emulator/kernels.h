@@ -27,6 +27,7 @@ enum class Function {
   kSelect,  // x ? y : z
   kAbs,
   kExp,
+  kTabulatedExp,  // As the silicon computes it, with errors of up to 10 ulp.
   kSqrt,
   kSigmoid,
   kSilu,

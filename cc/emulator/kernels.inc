@@ -89,6 +89,8 @@ ANE_INLINE Floats Compute(Floats x, Floats y, Floats z, float p) {
       return Abs(x);
     case Function::kExp:
       return Round<T>(Exp(x));
+    case Function::kTabulatedExp:
+      return Round<T>(EachLane<TabulatedExp2>(Round<T>(x * kHalfLog2E)));
     case Function::kSqrt:
       return Round<T>(Sqrt(x));
     case Function::kSigmoid:
@@ -221,8 +223,7 @@ constexpr Kernels<T> kKernels = {};
 
 template <class T, size_t... kFunctions>
 constexpr Kernels<T> kKernels<T, std::index_sequence<kFunctions...>> = {
-    LoadAll<T>, StoreAll<T>, StoreLimited<T, true>,
-    Apply<T, kFunctions...>, Reduce<T>,        Softmax<T>,
+    LoadAll<T>, StoreAll<T>, StoreLimited<T, true>, Apply<T, kFunctions...>, Reduce<T>, Softmax<T>,
 };
 
 static_assert(kPadding % kLanes == 0);

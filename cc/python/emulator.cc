@@ -87,6 +87,11 @@ std::tuple<float, double, bool> ConvertMeasured(const Array<const From>& from, c
 }  // namespace
 
 void BindEmulator(nanobind::module_ module) {
+  nb::enum_<Arithmetic>(module, "Arithmetic")
+      .value("fast", Arithmetic::kFast)
+      .value("exact", Arithmetic::kExact)
+      .value("zero_overflow", Arithmetic::kExactWithZeroOverflow);
+
   nb::class_<Blas>(module, "Blas")
       .def(nb::init<const std::string&>(), "library_path"_a)
       .def("gemm", Gemm, "a"_a, "b"_a, "c"_a.noconvert(), "alpha"_a = 1.0f, "accumulate"_a = false);
@@ -109,7 +114,7 @@ void BindEmulator(nanobind::module_ module) {
           "inputs"_a, "outputs"_a, nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Device>(module, "Emulator")
-      .def(nb::new_(&OpenEmulator), "chip"_a, "blas"_a)
+      .def(nb::new_(&OpenEmulator), "chip"_a, "blas"_a, "arithmetic"_a = Arithmetic::kFast)
       .def("surface", &Device::NewSurface, "size_bytes"_a)
       .def(
           "load",

@@ -59,10 +59,11 @@ void BindHardware(nb::module_ module) {
   module.def("open_engine", [](const nb::bytes& root, const std::string& route) {
     return RawDevice{OpenAppleDevice(root.c_str(), route)};
   });
-  module.def("open_emulator", [](const std::string& chip, const nb::bytes& openblas_path) {
-    const std::string path = openblas_path.size() ? openblas_path.c_str() : AcceleratePath("");
-    return RawDevice{OpenEmulator(chip, std::make_shared<Blas>(path))};
-  });
+  module.def("open_emulator",
+             [](const std::string& chip, const nb::bytes& openblas_path, Arithmetic arithmetic) {
+               const std::string path = openblas_path.size() ? openblas_path.c_str() : AcceleratePath("");
+               return RawDevice{OpenEmulator(chip, std::make_shared<Blas>(path), arithmetic)};
+             });
   module.def("identify", [](const nb::bytes& root) {
     const apple::Machine machine = apple::Machine::Identify(root.c_str());
     return std::pair(machine.brand, machine.System());

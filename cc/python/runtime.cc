@@ -131,6 +131,7 @@ void BindRuntime(nb::module_ module) {
   nb::class_<Options>(module, "Options")
       .def_ro("device", &Options::device)
       .def_ro("route", &Options::route)
+      .def_ro("arithmetic", &Options::arithmetic)
       .def_prop_ro("system_root", [](const Options& options) { return PathBytes(options.system_root); })
       .def_prop_ro("openblas_path", [](const Options& options) { return PathBytes(options.openblas_path); })
       .def_prop_ro("cache_dir", [](const Options& options) { return PathBytes(options.proof.cache_dir); })
@@ -147,7 +148,9 @@ void BindRuntime(nb::module_ module) {
       .value("float16", Baking::kFloat16)
       .value("int8", Baking::kInt8);
   module.def("pin_weights", PinWeights, "addresses"_a, "baking"_a, "sizes"_a);
-  module.def("unpin_weights", UnpinWeights, "addresses"_a, "baking"_a);
+  // It unloads programs, and so may wait for a compile.
+  module.def("unpin_weights", UnpinWeights, "addresses"_a, "baking"_a,
+             nb::call_guard<nb::gil_scoped_release>());
   module.def("resident_bytes", ResidentBytes, "addresses"_a);
   module.def("enable_null_device", EnableNullDevice, "enabled"_a, "backward_seconds"_a = 0.0);
   module.def("start_trace", [] { Dispatcher::Get().stats.trace.Start(); });

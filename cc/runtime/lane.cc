@@ -3,6 +3,8 @@
 #include <system_error>
 #include <utility>
 
+#include "base/thread.h"
+
 namespace ane {
 
 void Lane::Submit(Job job) {
@@ -20,16 +22,17 @@ void Lane::Stop() {
   stopped_ = true;
   wake_.notify_all();
   while (!threads_.empty()) {  // The last jobs may start more.
-    std::vector<std::thread> threads = std::exchange(threads_, {});
+    const std::vector<pthread_t> threads = std::exchange(threads_, {});
     lock.unlock();
-    for (std::thread& thread : threads) thread.join();
+    for (pthread_t thread : threads) pthread_join(thread, nullptr);
     lock.lock();
   }
 }
 
 void Lane::Wake() {
   if (idle_ > 0) return wake_.notify_one();
-  threads_.emplace_back(&Lane::Work, this);
+  threads_.reserve(threads_.size() + 1);  // So that no thread runs without being listed.
+  threads_.push_back(StartThread([this] { Work(); }));
   ++idle_;
 }
 

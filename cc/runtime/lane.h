@@ -1,10 +1,11 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <condition_variable>
 #include <deque>
 #include <functional>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 namespace ane {
@@ -31,7 +32,7 @@ class Lane {
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<Job> jobs_;
-  std::vector<std::thread> threads_;
+  std::vector<pthread_t> threads_;
   size_t idle_ = 0;  // Threads that are waiting, or starting.
   bool busy_ = false, stopped_ = false;
 };

@@ -120,6 +120,10 @@ constexpr Variable kVariables[] = {
      }},
     {"JAX_ANE_ROUTE", [](const Setting& value, Options& to) { to.route = value.OneOf(RouteChoices()); }},
     {"JAX_ANE_CHIP", [](const Setting& value, Options& to) { to.chip = value.OneOf(ChipChoices()); }},
+    {"JAX_ANE_ARITHMETIC",
+     [](const Setting& value, Options& to) {
+       to.arithmetic = value.Enumerator<Arithmetic>({"fast", "exact", "zero-overflow"});
+     }},
     {"JAX_ANE_SYSTEM_ROOT", [](const Setting& value, Options& to) { to.system_root = value.Directory(); }},
     {"JAX_ANE_OPENBLAS", [](const Setting& value, Options& to) { to.openblas_path = value.text; }},
     {"JAX_ANE_CACHE_DIR", [](const Setting& value, Options& to) { to.proof.cache_dir = value.Path(); }},

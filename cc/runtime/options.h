@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "emulator/arithmetic.h"
 #include "proof/settings.h"
 
 namespace ane {
@@ -10,10 +11,11 @@ namespace ane {
 struct Options {
   enum class Choice { kAuto, kAne, kEmulator };
   Choice device = Choice::kAuto;
-  std::string route = "auto";     // To the engine (apple/apple.h).
-  std::string chip = "portable";  // What the emulator imitates.
-  std::string system_root;        // The prefix of Apple's libraries, which is empty on a Mac.
-  std::string openblas_path;      // Used where there is no Accelerate.
+  std::string route = "auto";                 // To the engine (apple/apple.h).
+  std::string chip = "portable";              // What the emulator imitates.
+  Arithmetic arithmetic = Arithmetic::kFast;  // And how closely.
+  std::string system_root;                    // The prefix of Apple's libraries, which is empty on a Mac.
+  std::string openblas_path;                  // Used where there is no Accelerate.
   proof::Settings proof;
   bool is_quiet = false;  // Whether to announce nothing.
 };

@@ -86,8 +86,9 @@ const Runtime::Backend& Runtime::Open() {
     backend.description = "the Neural Engine (chip " + device->chip() + ")";
   } else {
     backend.blas = EmulatorBlas();
-    device = OpenEmulator(options_.chip, backend.blas);
-    backend.description = "the Neural Engine emulator on the CPU (chip " + device->chip() + ")";
+    device = OpenEmulator(options_.chip, backend.blas, options_.arithmetic);
+    backend.description = "the Neural Engine emulator on the CPU (chip " + device->chip() +
+                          (options_.arithmetic == Arithmetic::kFast ? ")" : ", exact arithmetic)");
     if (!why_not.empty()) backend.description += ", because " + OneLine(why_not);
   }
   backend.real = std::make_unique<Target>(std::move(device), *this);

@@ -1,6 +1,8 @@
 import enum
 from typing import Any
 
+from jax_ane._native.emulator import Arithmetic
+
 jaxlib_version: str  # Whose headers the extension was built with.
 
 class DeviceChoice(enum.Enum):
@@ -13,6 +15,8 @@ class Options:
     def device(self) -> DeviceChoice: ...
     @property
     def route(self) -> str: ...
+    @property
+    def arithmetic(self) -> Arithmetic: ...
     @property
     def system_root(self) -> bytes: ...
     @property

@@ -1,8 +1,14 @@
 """The emulator and its numeric routines, on NumPy arrays. Float16 crosses as uint16 bits."""
 
+import enum
 from collections.abc import Sequence
 
 import numpy as np
+
+class Arithmetic(enum.Enum):
+    fast = 0
+    exact = 1
+    zero_overflow = 2
 
 class Blas:
     def __init__(self, library_path: str) -> None: ...
@@ -17,7 +23,7 @@ class Executable:
     def evaluate(self, inputs: Sequence[Surface], outputs: Sequence[Surface]) -> None: ...
 
 class Emulator:
-    def __init__(self, chip: str, blas: Blas) -> None: ...
+    def __init__(self, chip: str, blas: Blas, arithmetic: Arithmetic = ...) -> None: ...
     def surface(self, size_bytes: int) -> Surface: ...
     def load(self, text: str, weights: bytes) -> Executable: ...
 

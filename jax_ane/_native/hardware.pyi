@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from jax_ane._native.emulator import Arithmetic
+
 class RawDevice:
     @property
     def routes(self) -> list[str]: ...
@@ -11,7 +13,7 @@ class RawDevice:
         """Compiles a program and runs it once, on the bytes of its surfaces in binding order."""
 
 def open_engine(root: bytes, route: str, /) -> RawDevice: ...
-def open_emulator(chip: str, openblas_path: bytes, /) -> RawDevice:
+def open_emulator(chip: str, openblas_path: bytes, arithmetic: Arithmetic, /) -> RawDevice:
     """Without a path, it uses Accelerate."""
 
 def identify(root: bytes, /) -> tuple[str, str]:

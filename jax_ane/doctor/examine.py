@@ -47,7 +47,7 @@ def examine(config: models.Config, notice: Notice) -> Report:
             raw = hardware.open_engine(root, options.route)
             report.route = raw.routes[0]
         else:
-            raw = hardware.open_emulator(device.chip, os.fsencode(native.openblas_path()))
+            raw = hardware.open_emulator(device.chip, os.fsencode(native.openblas_path()), options.arithmetic)
     except _OPENING_ERRORS as error:
         report.problems.append(f"No device opens: {error}")
         return report

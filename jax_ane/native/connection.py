@@ -35,7 +35,7 @@ class Device:
 
     Attributes:
       name: "ane" or "emulator".
-      chip: The chip that the device is or imitates: "m1" to "m5", or "portable".
+      chip: The chip that the device is or imitates: "m1" to "m6", or "portable".
       description: One line for people.
     """
 

@@ -19,7 +19,8 @@ These strike every program that has one of the traits in a list such as "several
 Caps for each process: max_loaded, max_compiles. The compiled programs of all of a Mac's processes are shared.
 Switches: virtual_machine, no_engine, no_reasons, no_attributes, equal_surfaces (C7), padded_buffers (e5rt);
     wider_rows and reverse_order, which the model reports; secretly_wider_rows and swap_inputs, which it does not;
-    noise (2 ulp after each inexact operation) and other_knots, for programs loaded from then on.
+    noise (2 ulp after each inexact operation) and other_knots, for programs loaded from then on;
+    exact (the silicon's arithmetic) and zero_overflow (the same, but an overflowing sum is zero), from the start only.
 Texts: brand, identifier, missing_class, changed_selector. `Mac.remove` takes a library away.
 Counters: compiles, purges, loads, unloads, wrappers, requests, evaluations (of which e5rt_evaluations), sgemm_calls,
     sgemm_flops, violations, and live_objects, live_pools, live_programs, live_references, live_surfaces,

@@ -62,11 +62,17 @@ class Traits {
 
 std::atomic<long> compiles, loaded;
 
+ane::Arithmetic ChosenArithmetic() {
+  if (standin_setting("zero_overflow")) return ane::Arithmetic::kExactWithZeroOverflow;
+  return standin_setting("exact") ? ane::Arithmetic::kExact : ane::Arithmetic::kFast;
+}
+
 // It has a BLAS of its own, so that Accelerate's count is the host's alone.
 ane::Device& Emulator() {
-  static ane::Device* device = ane::OpenEmulator(ane::ChipOfBrand(standin_setting("brand")).name,
-                                                 std::make_shared<ane::Blas>(standin_setting("openblas")))
-                                   .release();
+  static ane::Device* device =
+      ane::OpenEmulator(ane::ChipOfBrand(standin_setting("brand")).name,
+                        std::make_shared<ane::Blas>(standin_setting("openblas")), ChosenArithmetic())
+          .release();
   return *device;
 }
 
