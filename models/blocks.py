@@ -1,16 +1,21 @@
-"""The transformer's blocks in plain `jax.numpy`. Each has the form `block(config, weights, x)` and becomes one kernel.
+"""The transformer's blocks in plain `jax.numpy`.
+
+`self_attention`, `mlp`, `logits` and `softmax_terms` have the form `block(config, weights, h)` and become one kernel
+each. The norms on the residual stream, which give `h`, stay outside in float32. `attention`, `feed_forward` and
+`classifier` are the same blocks with their norms.
 
 Legend: B batch, T sequence, D width, V vocabulary, K key/value heads, G query heads per key/value head, E head width.
+
+A layer's blocks take that layer's settings, `config.of_layer(index)`. A setting that is not used adds no operation.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
+from jax_ane.models import rope
 from jax_ane.models.config import Config
 from jax_ane.models.params import Params
 
@@ -28,93 +33,153 @@ class Past(NamedTuple):
 class Positions(NamedTuple):
     """Where T tokens stand in their sequence."""
 
-    cos: ArrayLike  # [T, 1, E], their rows of `rope_tables`.
+    cos: ArrayLike  # [T, 1, E], their rows of `rope.tables`.
     sin: ArrayLike
     visible: ArrayLike  # [T, T], which of them each one sees.
+    visible_past: ArrayLike | None = None  # [T, S], which earlier tokens lie in each one's window. None means all.
 
 
-def attention(
+def attention(config: Config, w: Params, x: jax.Array, *args: Any, **kwargs: Any) -> Any:
+    """`self_attention`, with its further arguments, between its norms."""
+    attended = self_attention(config, w, entering(config, w, x), *args, **kwargs)
+    if isinstance(attended, tuple):
+        return leaving(config, w, attended[0]), *attended[1:]
+    return leaving(config, w, attended)
+
+
+def feed_forward(config: Config, w: Params, x: jax.Array) -> jax.Array:
+    """`mlp` between its norms."""
+    return leaving(config, w, mlp(config, w, entering(config, w, x)))
+
+
+def classifier(config: Config, w: Params, x: jax.Array) -> jax.Array:
+    """`logits` after the final norm."""
+    return logits(config, w, final_norm(config, w, x))
+
+
+def entering(config: Config, w: Params, x: jax.Array) -> jax.Array:
+    """What a branch reads of the residual stream."""
+    return rms_norm(x, w["norm"], config.norm_eps) if config.pre_norm else x
+
+
+def leaving(config: Config, w: Params, branch: jax.Array) -> jax.Array:
+    """What a branch gives to the residual stream, before `config.residual_scale`."""
+    return rms_norm(branch, w["post_norm"], config.norm_eps) if config.post_norm else branch
+
+
+def final_norm(config: Config, w: Params, x: jax.Array) -> jax.Array:
+    """What the classifier reads of the residual stream. The logits' divisor is in it."""
+    return rms_norm(x, w["norm"] if config.logit_divisor == 1 else w["norm"] / config.logit_divisor, config.norm_eps)
+
+
+def inner_weights(w: Params) -> Params:
+    """A block's weights without the gains of the three functions above."""
+    return {name: weight for name, weight in w.items() if name not in ("norm", "post_norm")}
+
+
+def self_attention(
     config: Config,
     w: Params,
-    x: jax.Array,
+    h: jax.Array,
     positions: Positions | None = None,
     past: Past | None = None,
     turn: ArrayLike | None = None,
 ) -> Any:
-    """The causal self-attention branch, from its norm to its output projection.
+    """Causal self-attention, from the projections of its input to that of its output.
 
     Args:
-      x: [B, T, D].
+      h: [B, T, D].
       positions: where these tokens stand. By default they start the sequence.
-      past: earlier tokens, which all of these see.
-      turn: a copy of `quarter_turn` that stays on the device between calls.
+      past: earlier tokens.
+      turn: a copy of `rope.quarter_turn` that stays on the device between calls.
 
     Returns:
       The branch, [B, T, D]. With a `past`, also the keys and the values to add to it, each [B, K, T, E].
     """
-    batch, length = x.shape[:2]
-    cos, sin, visible = positions or Positions(*rope_tables(config, length), jnp.tri(length, dtype=bool))
-    q, k, v = _heads(config, w, x, cos, sin, quarter_turn(config.head_dim) if turn is None else turn)
-    q = q.reshape(batch, length, config.n_kv_heads, -1, config.head_dim) * config.head_dim**-0.5
-    q = jnp.moveaxis(q, 1, 3)  # In this order of axes neither product's [T, S] side needs a transpose.
+    length = h.shape[1]
+    positions = positions or Positions(*rope.tables(config, length), causal_mask(config, length))
+    q, k, v = heads(config, w, h, positions.cos, positions.sin, turn)
 
     # The past goes straight into products of its own: joining it to the new rows, or cutting it, would copy it.
-    scores = jnp.where(visible, jnp.einsum("bkgte,bske->bkgts", q, k), -jnp.inf if past is None else HIDDEN)
+    scores = capped(jnp.einsum("bkgte,bske->bkgts", q, k), config.attention_cap)
+    scores = jnp.where(positions.visible, scores, -jnp.inf if past is None else HIDDEN)
     if past is not None:
-        scores = jnp.concatenate([_past_scores(q, past), scores], axis=-1)
+        scores = jnp.concatenate([_past_scores(config, q, past, positions.visible_past), scores], axis=-1)
     probabilities = jax.nn.softmax(scores, axis=-1)
     mixed = jnp.einsum("bkgts,bske->bkgte", probabilities[..., -length:], v)
     if past is not None:
         mixed += jnp.einsum("bkgts,bkse->bkgte", probabilities[..., :-length], past.values)[..., : config.head_dim]
 
-    branch = jnp.moveaxis(mixed, 3, 1).reshape(batch, length, -1) @ w["wo"]
+    branch = joined_heads(w, mixed)
     return branch if past is None else (branch, jnp.moveaxis(k, 1, 2), jnp.moveaxis(v, 1, 2))
 
 
-def _heads(
-    config: Config, w: Params, x: jax.Array, cos: ArrayLike, sin: ArrayLike, turn: ArrayLike
-) -> tuple[jax.Array, ...]:
-    """Returns the queries, [B, T, K * G, E], and the keys and the values, [B, T, K, E]."""
-    h = rms_norm(x, w["norm"], config.norm_eps)
+def causal_mask(config: Config, length: int) -> jax.Array:
+    """[T, T]: each token sees itself and those before it, as far as the window reaches."""
+    visible = jnp.tri(length, dtype=bool)
+    if config.sliding_window and config.sliding_window < length:
+        visible &= ~jnp.tri(length, k=-config.sliding_window, dtype=bool)
+    return visible
+
+
+def heads(
+    config: Config, w: Params, h: jax.Array, cos: ArrayLike, sin: ArrayLike, turn: ArrayLike | None = None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the scaled queries, [B, K, G, T, E], and the keys and the values, [B, T, K, E]."""
     q, k, v = h @ w["wq"], h @ w["wk"], h @ w["wv"]
     if config.qkv_bias:
         q, k, v = q + w["bq"], k + w["bk"], v + w["bv"]
-    q, k, v = (heads.reshape(*x.shape[:2], -1, config.head_dim) for heads in (q, k, v))
+    split = lambda channels: channels.reshape(*h.shape[:2], -1, config.head_dim)
+    if not config.qk_norm_across_heads:
+        q, k = split(q), split(k)
     if config.qk_norm:
         q, k = rms_norm(q, w["q_norm"], config.norm_eps), rms_norm(k, w["k_norm"], config.norm_eps)
-    return _rope(q, cos, sin, turn), _rope(k, cos, sin, turn), v
+    q, k, v = split(q), split(k), split(v)
+    if config.rotated_dim:
+        turn = rope.quarter_turn(config.rotated_dim, config.head_dim) if turn is None else turn
+        q, k = rope.rotate(q, cos, sin, turn), rope.rotate(k, cos, sin, turn)
+    scale = config.attention_scale or config.head_dim**-0.5
+    q = q.reshape(*h.shape[:2], config.n_kv_heads, -1, config.head_dim) * scale
+    return jnp.moveaxis(q, 1, 3), k, v  # In this order of axes neither product's [T, S] side needs a transpose.
 
 
-def _past_scores(q: jax.Array, past: Past) -> jax.Array:
+def joined_heads(w: Params, mixed: jax.Array) -> jax.Array:
+    """The output projection: [B, K, G, T, E] -> [B, T, D]."""
+    by_token = jnp.moveaxis(mixed, 3, 1)
+    return by_token.reshape(*by_token.shape[:2], -1) @ w["wo"]
+
+
+def _past_scores(config: Config, q: jax.Array, past: Past, visible: ArrayLike | None) -> jax.Array:
     """How much each of the [B, K, G, T, E] queries attends to each earlier token: [B, K, G, T, S]."""
     padded = jnp.pad(q, [(0, 0)] * 4 + [(0, past.keys.shape[-1] - q.shape[-1])])
     padded = padded.ravel().reshape(padded.shape)  # Row-major queries give rows of scores, which is how the bias lies.
-    return jnp.einsum("bkgte,bkse->bkgts", padded, past.keys) + past.bias
+    scores = capped(jnp.einsum("bkgte,bkse->bkgts", padded, past.keys), config.attention_cap) + past.bias
+    return scores if visible is None else jnp.where(visible, scores, HIDDEN)
 
 
-def feed_forward(config: Config, w: Params, x: jax.Array) -> jax.Array:
-    """The SwiGLU branch, from its norm to its output projection: [B, T, D] -> [B, T, D]."""
-    h = rms_norm(x, w["norm"], config.norm_eps)
-    return (jax.nn.silu(h @ w["w1"]) * (h @ w["w3"])) @ w["w2"]
+def mlp(config: Config, w: Params, h: jax.Array) -> jax.Array:
+    """The gated feed-forward network: [B, T, D] -> [B, T, D]."""
+    gate = jax.nn.silu if config.activation == "silu" else jax.nn.gelu
+    return (gate(h @ w["w1"]) * (h @ w["w3"])) @ w["w2"]
 
 
-def classifier(config: Config, w: Params, x: jax.Array) -> jax.Array:
-    """The final norm and the product with the [V, D] classifier: [B, T, D] -> [B, T, V]."""
-    return jnp.einsum("btd,vd->btv", rms_norm(x, w["norm"], config.norm_eps), w["rows"])
+def logits(config: Config, w: Params, h: jax.Array) -> jax.Array:
+    """The product with the [V, D] classifier: [B, T, D] -> [B, T, V]."""
+    return capped(jnp.einsum("btd,vd->btv", h, w["rows"]), config.logit_cap)
 
 
-def softmax_terms(config: Config, w: Params, x: jax.Array, high: jax.Array, low: jax.Array) -> tuple[jax.Array, ...]:
+def softmax_terms(config: Config, w: Params, h: jax.Array, high: jax.Array, low: jax.Array) -> tuple[jax.Array, ...]:
     """The classifier and all of the cross-entropy that touches the logits, for the targets `exact_in_half` encoded.
 
     Returns:
       [B, T] sums of exponentials and [B, T] target logits, both after the largest logit is subtracted.
     """
-    logits = classifier(config, w, x)
-    logits -= jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    scores = logits(config, w, h)
+    scores -= jax.lax.stop_gradient(scores.max(-1, keepdims=True))
     # The engine cannot gather, so each row keeps its target by comparison.
-    all_high, all_low = exact_in_half(jnp.arange(logits.shape[-1]))
-    picked = jnp.where(all_high == high[..., None], jnp.where(all_low == low[..., None], logits, 0), 0)
-    return jnp.exp(logits).sum(-1), picked.sum(-1)
+    all_high, all_low = exact_in_half(jnp.arange(scores.shape[-1]))
+    picked = jnp.where(all_high == high[..., None], jnp.where(all_low == low[..., None], scores, 0), 0)
+    return jnp.exp(scores).sum(-1), picked.sum(-1)
 
 
 def exact_in_half(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -127,24 +192,6 @@ def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain
 
 
-def _rope(x: jax.Array, cos: ArrayLike, sin: ArrayLike, turn: ArrayLike) -> jax.Array:
-    """Rotates channels (i, i + E/2) of [B, T, heads, E] by an angle that grows with position, as Hugging Face does."""
-    return x * cos + (x @ turn) * sin
-
-
-@functools.cache  # Layers then share one constant.
-def quarter_turn(width: int) -> np.ndarray:
-    """Turns halves (a, b) into (-b, a), without the last-axis slices and concatenation that some chips refuse."""
-    return np.eye(width, k=width // 2, dtype=np.float32) - np.eye(width, k=-width // 2, dtype=np.float32)
-
-
-@functools.lru_cache(maxsize=8)
-def rope_tables(config: Config, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the cosines and the sines, each [T, 1, E]."""
-    half = config.head_dim // 2
-    frequencies = config.rope_base ** -(np.arange(half) / half)
-    if config.rope_stretch != 1:
-        ramp = 2 * np.pi / np.array([config.rope_stretch_to, config.rope_stretch_from])
-        frequencies *= np.interp(frequencies, ramp, [1 / config.rope_stretch, 1])
-    angles = np.outer(np.arange(length), np.tile(frequencies, 2))[:, None]
-    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+def capped(x: jax.Array, cap: float | None) -> jax.Array:
+    """Gemma's soft limit on scores and logits."""
+    return x if cap is None else cap * jnp.tanh(x / cap)

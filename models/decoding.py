@@ -1,7 +1,7 @@
 """The model run a few tokens at a time: `prefill` reads a prompt into a cache, and `decode` adds one token to it.
 
-Each layer is one jitted call, so all layers share one executable and the first token does not wait for XLA to compile
-the whole depth.
+Each layer is one jitted call, so layers with the same settings share one executable and the first token does not wait
+for XLA to compile the whole depth.
 """
 
 import functools
@@ -9,14 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jax_ane as ane
-from jax_ane.models import blocks
+from jax_ane.models import blocks, rope
 from jax_ane.models.cache import Cache, PlainCache, Rows, SurfaceCache
 from jax_ane.models.config import Config
 from jax_ane.models.params import Params
-from jax_ane.models.transformer import head_params, layer, placer
+from jax_ane.models.transformer import classify, embed, head_params, layer, placer
 
 CHUNK = 64  # Prompts are read this many tokens at a time. It divides every capacity.
 
@@ -42,7 +43,7 @@ def decode(config: Config, params: Params, token: int, cache: Cache) -> jax.Arra
     """Adds `token` to `cache`, and returns the [V] logits of the next. It runs on the engine if the cache is there."""
     offload = isinstance(cache, SurfaceCache)
     cache.reserve(cache.length + 1)
-    x, rows = _run_layers(config, offload, params, np.array([token]), cache)
+    x, rows = _run_layers(config.at_length(cache.length + 1), offload, params, np.array([token]), cache)
     logits = _classify(config, offload, head_params(config, params), x)
     cache.append(rows, 1)
     return logits
@@ -50,7 +51,7 @@ def decode(config: Config, params: Params, token: int, cache: Cache) -> jax.Arra
 
 def frozen(config: Config, params: Params) -> Any:
     """Returns everything that decoding reads and never changes, for `ane.resident`."""
-    return params, _quarter_turn(config.head_dim, _device(params))
+    return params, _quarter_turn(config.rotated_dim, config.head_dim, _device(params))
 
 
 def _device(params: Params) -> jax.Device:
@@ -58,11 +59,12 @@ def _device(params: Params) -> jax.Device:
 
 
 @functools.cache  # A weight is resident by its address.
-def _quarter_turn(width: int, device: jax.Device) -> jax.Array:
-    return jax.device_put(blocks.quarter_turn(width), device)
+def _quarter_turn(rotated: int, width: int, device: jax.Device) -> jax.Array:
+    return jax.device_put(rope.quarter_turn(rotated, width), device)
 
 
 def _read(config: Config, offload: bool, params: Params, tokens: Sequence[int], cache: Cache) -> jax.Array:
+    config = config.at_length(len(tokens))
     for start in range(0, len(tokens), CHUNK):
         chunk = tokens[start : start + CHUNK]
         # Repeating a real token keeps the padding's activations in the range of the others.
@@ -74,17 +76,20 @@ def _read(config: Config, offload: bool, params: Params, tokens: Sequence[int], 
 def _run_layers(
     config: Config, offload: bool, params: Params, tokens: np.ndarray, cache: Cache
 ) -> tuple[jax.Array, Rows]:
-    x, start, rows = _embed(params["embedding"], tokens.astype(np.int32)), np.int32(cache.length), []
-    turn = _quarter_turn(config.head_dim, _device(params))
-    for weights, past in zip(params["layers"], cache.past(_device(params))):
-        x, new = _layer_at(config, offload, weights, turn, past, x, start)
+    x, start, rows = _embed(config, params["embedding"], tokens.astype(np.int32)[None]), np.int32(cache.length), []
+    turn = _quarter_turn(config.rotated_dim, config.head_dim, _device(params))
+    for settings, weights, past in zip(_layer_configs(config), params["layers"], cache.past(_device(params))):
+        x, new = _layer_at(settings, offload, weights, turn, past, x, start)
         rows.append(new)
     return x, rows
 
 
-@jax.jit
-def _embed(embedding: jax.Array, tokens: jax.Array) -> jax.Array:
-    return embedding[tokens][None]
+_embed = jax.jit(embed, static_argnames="config")
+
+
+@functools.lru_cache(maxsize=8)  # Each token asks again.
+def _layer_configs(config: Config) -> list[Config]:
+    return [config.of_layer(index) for index in range(config.n_layers)]
 
 
 @functools.partial(jax.jit, static_argnames=("config", "offload"))
@@ -92,12 +97,15 @@ def _layer_at(
     config: Config, offload: bool, weights: Params, turn: jax.Array, past: blocks.Past, x: jax.Array, start: jax.Array
 ) -> tuple[jax.Array, list[jax.Array]]:
     """`layer` for tokens that follow the first `start`."""
-    length, tables = x.shape[1], blocks.rope_tables(config, past.bias.size)
+    length, tables = x.shape[1], rope.tables(config, past.bias.size)
     cos, sin = (jax.lax.dynamic_slice_in_dim(table, start, length) for table in tables)
-    positions = blocks.Positions(cos, sin, np.tri(length, dtype=bool))
-    return layer(config, placer(config, offload), weights, x, positions, past, turn)
+    positions = blocks.Positions(cos, sin, blocks.causal_mask(config, length))
+    if config.sliding_window and config.sliding_window < past.bias.size:
+        distances = start + np.arange(length)[:, None] - jnp.arange(past.bias.size)
+        positions = positions._replace(visible_past=distances < config.sliding_window)
+    return layer(config, placer(offload), weights, x, positions, past, turn)
 
 
 @functools.partial(jax.jit, static_argnames=("config", "offload"))
 def _classify(config: Config, offload: bool, weights: Params, x: jax.Array) -> jax.Array:
-    return placer(config, offload)(blocks.classifier)(weights, x)[0, 0]
+    return classify(config, placer(offload), weights, x)[0, 0]

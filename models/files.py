@@ -7,11 +7,13 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from safetensors import SafetensorError
 
 Source = str | os.PathLike[str]
+T = TypeVar("T")
 
 _MAX_JSON_BYTES = 2**28  # The largest published tokenizer.json is about an eighth of this.
 
@@ -36,6 +38,14 @@ def read_json(path: Path) -> dict[str, Any]:
         if not isinstance(value, dict):
             raise ValueError("it does not hold a JSON object.")
         return value
+
+
+def typed(value: Any, kind: type[T]) -> T:
+    """Returns parsed JSON as the dataclass `kind`, or raises ValueError, naming the entry that does not fit."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{str(error).rstrip('.')}.") from error
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:

@@ -138,8 +138,10 @@ def _continue(
         while True:
             seen.append(choose(logits))
             yield seen[-1]
-            if len(seen) > window:
+            # Where LongRoPE changes its wavelengths, all that the cache holds is out of date.
+            if len(seen) > window or config.at_length(len(seen)) != config.at_length(cache.length):
                 break
             logits = decoding.decode(config, params, seen[-1], cache)
         # Dropping single entries from the cache would show the model positions and gaps that it never trained on.
-        seen = seen[-math.ceil(window / 2) :]
+        if len(seen) > window:
+            seen = seen[-math.ceil(window / 2) :]

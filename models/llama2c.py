@@ -1,5 +1,6 @@
 """llama2.c's model file: seven integers, then float32 weights, each kind stacked over the layers."""
 
+import dataclasses
 import math
 import struct
 from collections.abc import Iterable, Iterator
@@ -9,7 +10,7 @@ import numpy as np
 
 from jax_ane.models.config import Config
 from jax_ane.models.files import creating, reading
-from jax_ane.models.params import Params, build_params, folded_leaves, named_leaves, param_shapes
+from jax_ane.models.params import Params, build_params, folded_weights, named_leaves, param_shapes
 
 _HEADER = struct.Struct("<7i")
 _FLOAT = np.dtype("<f4")
@@ -22,6 +23,11 @@ _OTHER_FORMATS = {
 _LAYER_ORDER = (
     *(f"attention.{name}" for name in ("norm", "wq", "wk", "wv", "wo")),
     *(f"feed_forward.{name}" for name in ("norm", "w1", "w2", "w3")),
+)
+# What the header holds, what goes into the weights, and what means nothing without other settings.
+_FREE_SETTINGS = (
+    *("vocab_size", "dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "context_len", "tied_classifier"),
+    *("scale_residual", "rope_stretch_from", "rope_stretch_to", "rope_ramp", "model_type"),
 )
 _ROPE_TABLES = "rope_tables"  # In the file, though run.c no longer uses them.
 
@@ -70,19 +76,19 @@ def load(path: Path) -> tuple[Config, Params]:
 def save(path: Path, config: Config, params: Params) -> None:
     header = describe(config)
     with creating(path) as partial, partial.open("wb") as file:
-        leaves = folded_leaves(config, params)
+        weight = folded_weights(config, params)
         file.write(header)
         for name, _ in _layout(config):
-            stored = _rope_tables(config) if name == _ROPE_TABLES else _to_stored(config, name, leaves[name])
+            stored = _rope_tables(config) if name == _ROPE_TABLES else _to_stored(config, name, weight(name))
             file.write(np.ascontiguousarray(stored, _FLOAT).data)
 
 
 def describe(config: Config) -> bytes:
     """Returns the file's header, or raises ValueError if run.c would compute a different model."""
-    fixed = {"rope_base": 1e4, "rope_stretch": 1, "norm_eps": 1e-5, "qk_norm": False, "qkv_bias": False}
-    fixed["head_dim"] = config.dim / config.n_heads
+    sizes = {name: getattr(config, name) for name in _FREE_SETTINGS}
+    fixed = dataclasses.asdict(Config(**sizes, head_dim=config.head_dim)) | {"head_dim": config.dim / config.n_heads}
     reasons = [
-        f"{name} is {getattr(config, name)}, where llama2.c has {value if isinstance(value, bool) else f'{value:g}'}"
+        f"{name} is {getattr(config, name)}, where llama2.c has {f'{value:g}' if isinstance(value, float) else value}"
         for name, value in fixed.items()
         if getattr(config, name) != value
     ]

@@ -31,7 +31,7 @@ class _Adapted:
         return self.w.shape
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(_merged(self.w, self.a, self.b), dtype)
+        return np.asarray(np.asarray(self.w, np.float32) + np.asarray(self.a) @ np.asarray(self.b), dtype)
 
     def __rmatmul__(self, h: jax.Array) -> jax.Array:
         return h @ self.w + (h @ self.a) @ self.b

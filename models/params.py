@@ -26,8 +26,8 @@ def param_shapes(config: Config) -> Params:
     dim, hidden_dim = config.dim, config.hidden_dim
     q_dim, kv_dim = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
 
-    attention = {
-        "norm": array(dim),
+    norms = {name: array(dim) for name, used in [("norm", config.pre_norm), ("post_norm", config.post_norm)] if used}
+    attention = norms | {
         "wq": array(dim, q_dim),
         "wk": array(dim, kv_dim),
         "wv": array(dim, kv_dim),
@@ -36,9 +36,9 @@ def param_shapes(config: Config) -> Params:
     if config.qkv_bias:
         attention |= {"bq": array(q_dim), "bk": array(kv_dim), "bv": array(kv_dim)}
     if config.qk_norm:
-        attention |= {"q_norm": array(config.head_dim), "k_norm": array(config.head_dim)}
-    feed_forward = {
-        "norm": array(dim),
+        q_width, k_width = (q_dim, kv_dim) if config.qk_norm_across_heads else (config.head_dim, config.head_dim)
+        attention |= {"q_norm": array(q_width), "k_norm": array(k_width)}
+    feed_forward = norms | {
         "w1": array(dim, hidden_dim),
         "w3": array(dim, hidden_dim),
         "w2": array(hidden_dim, dim),
@@ -71,13 +71,20 @@ def build_params(config: Config, weight: Callable[[str], Any]) -> Params:
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
-def folded_leaves(config: Config, params: Params) -> dict[str, np.ndarray]:
-    """Returns `named_leaves` for a format that has no residual scale: it goes into each branch's last matrix."""
+def folded_weights(config: Config, params: Params) -> Callable[[str], np.ndarray]:
+    """Returns a function that gives one of `named_leaves` at a time in float32, for export.
+
+    Other formats have no `scale_residual`, so that goes into each branch's last weight.
+    """
     check_params(config, params)
-    leaves = {name: np.asarray(leaf, np.float32) for name, leaf in named_leaves(params).items()}
-    if not config.scale_residual:
-        return leaves
-    return {name: w * config.residual_scale if name.endswith(("wo", "w2")) else w for name, w in leaves.items()}
+    leaves = named_leaves(params)
+    last, scale = "post_norm" if config.post_norm else ("wo", "w2"), config.residual_scale / config.branch_scale
+
+    def weight(name: str) -> np.ndarray:
+        w = np.asarray(leaves[name], np.float32)
+        return w * scale if config.scale_residual and name.endswith(last) else w
+
+    return weight
 
 
 def check_params(config: Config, params: Params) -> None:

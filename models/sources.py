@@ -20,8 +20,8 @@ def load(source: Source) -> tuple[Config, Params]:
     """Returns the architecture and the float32 weights of a trained model.
 
     Args:
-      source: a Hugging Face hub id or folder (Llama, Qwen2 or Qwen3), a llama2.c model file, a maderix/ANE checkpoint,
-        or the folder of a `jax-ane train` run.
+      source: a Hugging Face hub id or folder, a llama2.c model file, a maderix/ANE checkpoint, or the
+        folder of a `jax-ane train` run.
 
     Raises:
       FileNotFoundError: The source, or one of its files, is missing.

@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,17 +18,17 @@ import safetensors
 import safetensors.numpy
 
 from jax_ane.models import lora
-from jax_ane.models.config import Config
-from jax_ane.models.files import Source, read_json, reading
+from jax_ane.models.config import MAX_LAYERS, Config
+from jax_ane.models.files import Source, read_json, reading, typed
 from jax_ane.models.params import Params, named_leaves, param_shapes
 
 LAYOUT_FILE = "model.json"
 CHECKPOINT_FILE = "checkpoint.safetensors"
 FROZEN_FILE = "frozen.safetensors"
-VERSION = 1
+VERSION = 2  # docs/run-folder.md says what each version added. Every earlier one is still read.
 
 _PER_TOKEN = ("embedding", "classifier")
-_MAX_LAYERS = 10_000  # A damaged description is refused before its tree of shapes is built.
+_CHECKSUMS = "checksums"  # A tensor, since the library writes metadata in a different order each time.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,14 +101,22 @@ def read_layout(folder: Path) -> Layout:
         )
     description = read_description(path)
     with reading(path):
-        config, kept_ids = Config(**description["config"]), description["kept_ids"]
-        if config.n_layers > _MAX_LAYERS:
-            raise ValueError(f"it claims {config.n_layers:,} layers, and the limit is {_MAX_LAYERS:,}.")
-        if kept_ids is not None and kept_ids != sorted({int(i) for i in kept_ids if 0 <= i < config.vocab_size}):
+        layout = typed(description, Layout)
+        config, kept_ids = layout.config, layout.kept_ids
+        _refuse_unknown(description, layout)
+        _refuse_unknown(description["config"], config)
+        if config.n_layers > MAX_LAYERS:
+            raise ValueError(f"it claims {config.n_layers:,} layers, and the limit is {MAX_LAYERS:,}.")
+        if kept_ids is not None and list(kept_ids) != sorted({i for i in kept_ids if 0 <= i < config.vocab_size}):
             raise ValueError("kept_ids must be tokens of the vocabulary, in rising order.")
-        layout = Layout(config, description["lora_rank"], None if kept_ids is None else tuple(kept_ids))
         layout.trained_shapes()  # checks the rank
         return layout
+
+
+def _refuse_unknown(entries: dict[str, Any], parsed: Any) -> None:
+    """An entry that we passed over might change what the model computes."""
+    if unknown := entries.keys() - {field.name for field in dataclasses.fields(parsed)}:
+        raise ValueError(f"it has an unknown entry, {min(unknown)!r:.80}.")
 
 
 def write_layout(folder: Path, layout: Layout) -> None:
@@ -139,24 +148,27 @@ def write_description(path: Path, description: dict[str, Any]) -> None:
 
 
 def read_arrays(path: Path, shapes: Any) -> Any:
-    """Returns the arrays that the pytree `shapes` describes. All are checked before any is read."""
-    expected = named_leaves(shapes)
-    with reading(path), safetensors.safe_open(path, framework="numpy") as file:
-        _check_version((file.metadata() or {})["version"])
+    """Returns the arrays that the pytree `shapes` describes. Shapes are checked first, then every tensor's checksum."""
+    expected, arrays = named_leaves(shapes), {}
+    # One opening, since a live run replaces the file, and no mapping, whose pages would count as our memory.
+    with reading(path), safetensors.safe_open(path, framework="numpy", backend="pread") as file:
+        checksums = _stored_checksums(file)
         for name, leaf in expected.items():
             if (shape := tuple(file.get_slice(name).get_shape())) != leaf.shape:
                 raise ValueError(f"{name} has shape {shape}, where {LAYOUT_FILE} calls for {leaf.shape}.")
-    arrays = []
-    for name, leaf in expected.items():
-        # The pages of a mapped file count as our memory until it is closed.
-        with reading(path), safetensors.safe_open(path, framework="numpy") as file:
-            arrays.append(jnp.asarray(file.get_tensor(name), leaf.dtype))
-    return jax.tree.unflatten(jax.tree.structure(shapes), arrays)
+        for name in checksums or expected:
+            array = file.get_tensor(name)
+            if checksums and _checksum(name, array) != checksums[name]:
+                raise ValueError(f"it is damaged: {name} does not match its checksum. Restore the file from a copy.")
+            if name in expected:
+                arrays[name] = jnp.asarray(array, expected[name].dtype)
+        return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in expected])
 
 
 def write_arrays(path: Path, tree: Any) -> None:
-    """Writes a pytree of arrays, without copying them."""
+    """Writes a pytree of arrays, without copying them, and their checksums."""
     arrays = {name: np.asarray(leaf, order="C") for name, leaf in named_leaves(tree).items()}
+    arrays[_CHECKSUMS] = np.array([_checksum(name, arrays[name]) for name in sorted(arrays)], np.uint32)
     with _replacing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode
@@ -164,9 +176,28 @@ def write_arrays(path: Path, tree: Any) -> None:
         partial.chmod(mode)  # safetensors ignores the umask
 
 
+def _checksum(name: str, array: np.ndarray) -> int:
+    """CRC-32 of the name, the type, the shape and the bytes."""
+    return zlib.crc32(array.reshape(-1).view(np.uint8).data, zlib.crc32(f"{name} {array.dtype} {array.shape}".encode()))
+
+
+def _stored_checksums(file: Any) -> dict[str, int]:
+    """Returns each tensor's checksum. Version 1 has none."""
+    version, names = (file.metadata() or {})["version"], sorted(file.keys())
+    _check_version(int(version) if version.isdecimal() else version)
+    if version == "1" and _CHECKSUMS not in names:
+        return {}
+    if _CHECKSUMS not in names or (checksums := file.get_tensor(_CHECKSUMS)).shape != (len(names) - 1,):
+        raise ValueError("it is damaged: its tensors do not each have a checksum. Restore the file from a copy.")
+    names.remove(_CHECKSUMS)
+    return dict(zip(names, checksums.tolist()))
+
+
 def _check_version(version: object) -> None:
-    if str(version) != str(VERSION):
-        raise ValueError(f"its format version is {version} and this release reads {VERSION}; upgrade jax-ane.")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"its format version must be a positive integer, not {version!r:.80}.")
+    if version > VERSION:
+        raise ValueError(f"its format version is {version} and this release reads up to {VERSION}; upgrade jax-ane.")
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """The whole model: embedding, layers, classifier and loss.
 
-The blocks run on the device in float16. The embedding lookup, the residual stream and the loss stay with XLA in
-float32, because the residual stream of a trained model outgrows what the device can add up.
+The blocks run on the device in float16. The embedding lookup, the residual stream with its norms, and the loss stay
+with XLA in float32, because the residual stream of a trained model outgrows what the device can add up.
 """
 
 import functools
@@ -41,10 +41,10 @@ def forward(
     """
     ids = _token_ids(config, tokens, min_length=1)
     check_params(config, params)
-    place = placer(config, offload, weight_grads)
+    place = placer(offload, weight_grads)
 
     def logits(params: Params, ids: jax.Array) -> jax.Array:
-        return place(blocks.classifier)(head_params(config, params), _hidden(config, params, ids, place))
+        return classify(config, place, head_params(config, params), _hidden(config, params, ids, place))
 
     return (ane.schedule(logits) if offload else logits)(params, ids)
 
@@ -85,13 +85,14 @@ def loss_sum(
         raise ValueError(f"token_weights must have one weight per target, {targets.shape}; got {weights.shape}.")
 
     check_params(config, params)
-    place = placer(config, offload, weight_grads)
+    place = placer(offload, weight_grads)
 
     def cross_entropies(params: Params, inputs: jax.Array, targets: jax.Array) -> jax.Array:
         head, x = head_params(config, params), _hidden(config, params, inputs, place)
         if offload:
             # The logits stay on the device, in float16 tiles of the vocabulary.
-            total, picked = place(blocks.softmax_terms)(head, x, *blocks.exact_in_half(targets))
+            rows, h = blocks.inner_weights(head), blocks.final_norm(config, head, x)
+            total, picked = place(blocks.softmax_terms, config)(rows, h, *blocks.exact_in_half(targets))
             log_total = jnp.log(total)
         else:
             logits = blocks.classifier(config, head, x)
@@ -108,13 +109,18 @@ def head_params(config: Config, params: Params) -> Params:
     return {"norm": params["final_norm"], "rows": params["embedding" if config.tied_classifier else "classifier"]}
 
 
-def placer(config: Config, offload: bool, weight_grads: WeightGrads = "cpu") -> Place:
-    """Returns a function that binds a block to its configuration, as a kernel or in plain JAX.
+def classify(config: Config, place: Place, head: Params, x: jax.Array) -> jax.Array:
+    """The logits, from the residual stream after the last layer: [B, T, D] -> [B, T, V]."""
+    return place(blocks.logits, config)(blocks.inner_weights(head), blocks.final_norm(config, head, x))
+
+
+def placer(offload: bool, weight_grads: WeightGrads = "cpu") -> Place:
+    """Returns a function that binds a block to its settings, as a kernel or in plain JAX.
 
     Arrays that it binds by keyword count as weights, so they can stay on the device between calls.
     """
 
-    def place(block: Block, **held: Any) -> Block:
+    def place(block: Block, config: Config, **held: Any) -> Block:
         bound = functools.partial(block, config, **held)
         return ane.kernel(bound, weight_grads=weight_grads) if offload else bound
 
@@ -130,23 +136,33 @@ def layer(
     past: blocks.Past | None = None,
     turn: jax.Array | None = None,
 ) -> tuple[jax.Array, list[jax.Array]]:
-    """One layer, for training and decoding alike. The last three arguments are those of `blocks.attention`.
+    """One layer, for training and decoding alike, with its own `config`. `self_attention` takes what follows `x`.
 
     Returns:
       The [B, T, D] residual stream, and the keys and the values to add to `past`, if there is one.
     """
-    attended = place(blocks.attention, past=past, turn=turn)(weights["attention"], x, positions)
+    w, attend = weights["attention"], place(blocks.self_attention, config, past=past, turn=turn)
+    attended = attend(blocks.inner_weights(w), blocks.entering(config, w, x), positions)
     branch, *rows = [attended] if past is None else attended
-    x = x + config.residual_scale * branch
-    x = x + config.residual_scale * place(blocks.feed_forward)(weights["feed_forward"], x)
+    x = x + config.residual_scale * blocks.leaving(config, w, branch)
+
+    w = weights["feed_forward"]
+    branch = place(blocks.mlp, config)(blocks.inner_weights(w), blocks.entering(config, w, x))
+    x = x + config.residual_scale * blocks.leaving(config, w, branch)
     return x, rows
+
+
+def embed(config: Config, embedding: jax.Array, ids: jax.Array) -> jax.Array:
+    """The residual stream before the first layer: [B, T] -> [B, T, D]."""
+    x = jnp.asarray(embedding).at[ids].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+    return x if config.embedding_scale == 1 else x * config.embedding_scale
 
 
 def _hidden(config: Config, params: Params, ids: jax.Array, place: Place) -> jax.Array:
     """The residual stream after the last layer: [B, T] -> [B, T, D]."""
-    x = jnp.asarray(params["embedding"]).at[ids].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
-    for weights in params["layers"]:
-        x, _ = layer(config, place, weights, x)
+    x = embed(config, params["embedding"], ids)
+    for index, weights in enumerate(params["layers"]):
+        x, _ = layer(config.of_layer(index), place, weights, x)
     return x
 
 

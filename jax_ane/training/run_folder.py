@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jax_ane.models import Params, Tokenizer, storage
-from jax_ane.models.files import reading
+from jax_ane.models.files import reading, typed
 from jax_ane.models.storage import Layout
 from jax_ane.training.settings import Settings
 from jax_ane.training.update import State, init_state
@@ -57,7 +57,7 @@ def read_description(folder: Path) -> Description:
         raise FileNotFoundError(f"There is no run to resume in {folder}: it has no {RUN_FILE}.")
     fields = storage.read_description(path)
     with reading(path):
-        return Description(settings=Settings(**fields.pop("settings")), **fields)
+        return typed(fields, Description)
 
 
 def read_checkpoint(folder: Path, layout: Layout, settings: Settings) -> Checkpoint:

@@ -19,7 +19,6 @@ from jax_ane.models.params import named_leaves
 pytestmark = pytest.mark.slow
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 
 
 @pytest.fixture(scope="module")
@@ -48,47 +47,6 @@ def relative_error(actual, expected, axis=None):
 
 def our_logits(config, params, tokens, offload):
     return jax.jit(lambda p: models.forward(config, p, tokens, offload))(params)
-
-
-@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}, "head_dim": 16}),
-        ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0}}),
-        ("qwen3", {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0}, "head_dim": 16}),
-    ],
-    ids=["llama", "qwen2", "qwen3"],
-)
-def test_small_random_models_match_at_every_position_both_ways(torch, transformers, tmp_path, kind, settings, tied):
-    sizes = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 6, "num_key_value_heads": 2}
-    settings = json.loads(json.dumps(settings)) | {
-        "vocab_size": 70,
-        "num_hidden_layers": 2,
-        "tie_word_embeddings": tied,
-    }
-    torch.manual_seed(0)
-    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes, **settings))
-    for w in theirs.parameters():
-        w.data = 1 + 0.3 * torch.randn(w.shape) if w.ndim == 1 else torch.randn(w.shape) * w.shape[1] ** -0.5
-    theirs.save_pretrained(tmp_path / "in", max_shard_size="1GB" if tied else "50KB")
-    tokens = np.random.default_rng(0).integers(70, size=(2, 40))
-    expected = their_logits(torch, theirs, tokens)
-    without_positions = theirs(torch.tensor(tokens), position_ids=torch.zeros(2, 40, dtype=int)).logits.detach()
-    assert relative_error(without_positions, expected) > 0.1
-
-    config, params = models.load(tmp_path / "in")
-    assert relative_error(our_logits(config, params, tokens, False), expected, axis=-1).max() < 2e-5
-    assert relative_error(our_logits(config, params, tokens, True), expected, axis=-1).max() < 1e-2
-
-    # The export has RoPE's settings in the older layout, so loading it again covers that one too.
-    rng = np.random.default_rng(0)
-    adapters = jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32) / 8, models.lora.shapes(config, 2))
-    params = models.lora.attach(params, adapters)
-    models.save(tmp_path / "out", config, params)
-    exported = their_logits(torch, their_model(transformers, tmp_path / "out"), tokens)
-    assert relative_error(our_logits(config, params, tokens, False), exported, axis=-1).max() < 2e-5
-    assert models.load_config(tmp_path / "out") == config
 
 
 def test_transformers_reads_the_exported_bytes_tokenizer(transformers, tmp_path):

@@ -148,6 +148,24 @@ def with_config(**change):
     return lambda old: with_entries(config=json.loads(old)["config"] | change)(old)
 
 
+def with_setting(**change):
+    return lambda old: with_entries(settings=json.loads(old)["settings"] | change)(old)
+
+
+def flipped(old, at, bit=0):
+    return old[:at] + bytes([old[at] ^ 1 << bit]) + old[at + 1 :]
+
+
+def test_no_changed_bit_gives_other_arrays():
+    path, arrays = Path("arrays"), {"a": np.float32([[1, 2]]), "b": np.float32([[3, 4]]), "step": np.int32(5)}
+    models.storage.write_arrays(path, arrays)
+    whole = path.read_bytes()
+    for at in range(len(whole)):
+        path.write_bytes(flipped(whole, at, at % 8))
+        with pytest.raises(ValueError, match="Cannot read arrays"):
+            models.storage.read_arrays(path, arrays)
+
+
 def with_header(edit):
     def damage(old):
         end = 8 + int.from_bytes(old[:8], "little")
@@ -163,18 +181,31 @@ def with_header(edit):
     ("name", "damage", "words"),
     [
         ("run.json", lambda old: old[:-9], ["run.json"]),
-        ("run.json", with_entries(version=2), ["run.json", "format version is 2"]),
+        ("run.json", with_entries(version=99), ["run.json", "format version is 99"]),
+        ("run.json", with_entries(version=None), ["run.json", "format version must be"]),
+        ("run.json", with_entries(data=7), ["run.json", "Expected `str`, got `int`", "$.data"]),
+        ("run.json", with_entries(settings=[]), ["run.json", "$.settings"]),
+        ("run.json", with_setting(steps=2.5), ["run.json", "$.settings.steps"]),
+        ("run.json", with_setting(plain="no"), ["run.json", "$.settings.plain"]),
+        ("run.json", with_setting(weights="fried"), ["run.json", "'fried'"]),
+        ("run.json", with_setting(lr=-1), ["run.json", "--lr must be"]),
         ("run.json", with_entries(settings={}), ["run.json", "steps"]),
         ("model.json", lambda old: b"{}", ["model.json", "no 'version' entry"]),
-        ("model.json", with_entries(version=2), ["model.json", "format version is 2"]),
+        ("model.json", with_entries(version=99), ["model.json", "format version is 99"]),
+        ("model.json", with_entries(lora_rank=None), ["model.json", "$.lora_rank"]),
+        ("model.json", with_entries(kept_ids=[1.0]), ["model.json", "$.kept_ids[0]"]),
+        ("model.json", with_config(dim="32"), ["model.json", "$.config.dim"]),
         ("model.json", with_entries(kept_ids=[2, 1]), ["model.json", "rising order"]),
-        ("model.json", with_config(sliding_window=4), ["model.json", "sliding_window"]),
+        ("model.json", with_config(experts=4), ["model.json", "unknown entry, 'experts'"]),
         ("model.json", with_config(n_layers=10**12), ["model.json", "layers"]),
         ("model.json", with_config(hidden_dim=65), [CHECKPOINT, "has shape"]),
         (CHECKPOINT, lambda old: old[:-9], [CHECKPOINT]),
         (CHECKPOINT, lambda old: (2**42).to_bytes(8, "little") + old[8:], [CHECKPOINT, "too large"]),
         (CHECKPOINT, with_header(lambda h: h["params.embedding"].update(shape=[2**20] * 2)), [CHECKPOINT]),
-        (CHECKPOINT, with_header(lambda h: h["__metadata__"].update(version="2")), [CHECKPOINT, "version is 2"]),
+        (CHECKPOINT, with_header(lambda h: h["__metadata__"].update(version="99")), [CHECKPOINT, "version is 99"]),
+        (CHECKPOINT, with_header(lambda h: h["params.embedding"].update(dtype="I32")), [CHECKPOINT, "damaged"]),
+        (CHECKPOINT, with_header(lambda h: h.update(other=h.pop("checksums"))), [CHECKPOINT, "damaged"]),
+        (CHECKPOINT, lambda old: flipped(old, len(old) // 2), [CHECKPOINT, "damaged", "opt_state"]),
         (CHECKPOINT, None, [f"has no {CHECKPOINT}"]),
         ("model.json", None, ["model.json"]),
     ],

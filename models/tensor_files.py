@@ -1,0 +1,67 @@
+"""Other tools' safetensors files, read and written one tensor at a time."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from jax_ane.models.files import reading
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+
+_FLOATS = {
+    "F64": jnp.float64,
+    "F32": jnp.float32,
+    "F16": jnp.float16,
+    "BF16": jnp.bfloat16,
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E5M2": jnp.float8_e5m2,
+}
+_CODES = {np.dtype(dtype): code for code, dtype in _FLOATS.items()}
+_LENGTH_BYTES = 8  # A file starts with the length of its header.
+
+
+def mapped(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """The library checks the header against the file. It cannot hand float8 to NumPy, so the views are made here."""
+    with reading(path):
+        try:
+            file = safetensors.safe_open(path, framework="numpy")
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"it is truncated, or its header is wrong ({error}).") from error
+        data = np.memmap(path, np.uint8, "r")
+        offset = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
+        for name in file.offset_keys():  # The format allows no gaps.
+            header = file.get_slice(name)
+            if header.get_dtype() not in _FLOATS:
+                raise ValueError(f"{name} holds {header.get_dtype()}; quantized weights are not supported.")
+            array = np.ndarray(header.get_shape(), _FLOATS[header.get_dtype()], data, offset)
+            offset += array.nbytes
+            yield name, array
+
+
+def write(path: Path, shapes: Mapping[str, tuple[int, ...]], tensor: Callable[[str], np.ndarray], dtype: Dtype) -> None:
+    """Writes `tensor(name)` for each of `shapes`. The library's own writer needs them all in memory at once."""
+    stored, end = np.dtype(getattr(jnp, dtype)), 0
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape) * stored.itemsize
+        entries[name] = {"dtype": _CODES[stored], "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % _LENGTH_BYTES)  # aligns the tensors
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
+        for name in shapes:
+            file.write(_rounded(name, tensor(name), stored).view(np.uint8).data)
+
+
+def _rounded(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    try:
+        with np.errstate(over="raise"):
+            return np.ascontiguousarray(values, dtype)
+    except FloatingPointError:
+        raise ValueError(f"{name} reaches {np.abs(values).max():g}, which {dtype} cannot hold. Use bfloat16.") from None

@@ -1,0 +1,169 @@
+"""Each architecture, as a small random model, against Hugging Face's transformers in float32."""
+
+import copy
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jax_ane as ane
+from jax_ane import models
+from jax_ane.models import decoding
+from jax_ane.models.params import named_leaves
+
+pytestmark = pytest.mark.slow
+
+SIZES = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 6, "num_key_value_heads": 2}
+SIZES |= {"vocab_size": 70, "num_hidden_layers": 2, "max_position_embeddings": 128, "pad_token_id": None}
+SIZES |= {"bos_token_id": None, "eos_token_id": None}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 7}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "beta_fast": 4.0}
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 5.0, 9.0]}
+CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+CASES = {
+    "llama": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}, "head_dim": 16},
+    "qwen2": {"rope_theta": 100.0, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    "qwen3": {"rope_parameters": {"rope_theta": 1000.0, **YARN}, "head_dim": 16, "tie_word_embeddings": True},
+    "mistral": {"sliding_window": 7, "head_dim": 16},
+    "ministral": MIXED | {"head_dim": 8},
+    "gemma2": CAPS | {"sliding_window": 7, "head_dim": 16, "query_pre_attn_scalar": 12},
+    "gemma3_text": MIXED
+    | {"head_dim": 16, "query_pre_attn_scalar": 12, "rope_theta": 900.0, "rope_local_base_freq": 20.0}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "phi3": {"rope_scaling": LONGROPE, "original_max_position_embeddings": 36}
+    | {"partial_rotary_factor": 0.75, "sliding_window": 20},
+    "smollm3": {"no_rope_layer_interval": 2, "rope_theta": 100.0, "use_sliding_window": True, "sliding_window": 7},
+    "olmo2": {"rope_theta": 100.0},
+    "granite": {"embedding_multiplier": 12.0, "residual_multiplier": 0.7}
+    | {"attention_multiplier": 0.2, "logits_scaling": 4.0},
+}
+ON_DEVICE = ("gemma2", "gemma3_text", "phi3", "smollm3", "olmo2", "granite")  # Between them they have every operation.
+TOKENS = np.random.default_rng(0).integers(70, size=(2, 41))
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+def randomized(torch, model):
+    """Weights large enough for position and window to matter, with gains that differ by channel."""
+    torch.manual_seed(0)
+    for w in model.parameters():
+        w.data = w.data + 0.3 * torch.randn(w.shape) if w.ndim == 1 else torch.randn(w.shape) * w.shape[1] ** -0.5
+    return model.eval()
+
+
+@dataclasses.dataclass
+class Case:
+    kind: str
+    theirs: object
+    config: models.Config
+    params: dict
+    logits: np.ndarray
+    grads: dict
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request, torch, transformers, tmp_path_factory):
+    kind, folder = request.param, tmp_path_factory.mktemp(request.param)
+    settings = transformers.AutoConfig.for_model(kind, **SIZES | copy.deepcopy(CASES[kind]))
+    theirs = randomized(torch, transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager"))
+    theirs.save_pretrained(folder / "weights", max_shard_size="50KB")
+
+    moved = copy.deepcopy(theirs)
+    logits = moved(torch.tensor(TOKENS[:, :-1])).logits
+    torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.tensor(TOKENS[:, 1:]).flatten()).backward()
+    for name, w in moved.named_parameters():
+        w.data = w.grad - ("gemma" in kind and "norm" in name) * 1.0  # Loading adds 1 to Gemma's gains.
+    moved.save_pretrained(folder / "grads")
+    return Case(
+        kind, theirs, *models.load(folder / "weights"), logits.detach().numpy(), models.load(folder / "grads")[1]
+    )
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "device"])
+def offload(request, case):
+    if request.param and case.kind not in ON_DEVICE:
+        pytest.skip("other architectures have its operations")
+    before = ane.stats().fallbacks
+    yield request.param
+    assert ane.stats().fallbacks == before
+
+
+def error(actual, expected, axis=None):
+    return np.max(np.linalg.norm(np.asarray(actual) - expected, axis=axis) / np.linalg.norm(expected, axis=axis))
+
+
+def their_logits(torch, model, tokens, **options):
+    return model(torch.tensor(tokens), **options).logits.detach().numpy()
+
+
+def test_logits_and_gradients_match(torch, case, offload):
+    without_positions = their_logits(torch, case.theirs, TOKENS[:, :-1], position_ids=torch.arange(40)[None] * 3)
+    assert error(without_positions, case.logits, axis=-1) > 0.03
+
+    def both(params):
+        grads = jax.grad(lambda p: models.loss(case.config, p, TOKENS, offload))(params)
+        return models.forward(case.config, params, TOKENS[:, :-1], offload), grads
+
+    logits, grads = jax.jit(both)(case.params)
+    errors = named_leaves(jax.tree.map(error, grads, case.grads))
+    assert error(logits, case.logits, axis=-1) < (1e-2 if offload else 2e-5)
+    assert max(errors.values()) < (2e-2 if offload else 1e-4), errors
+
+
+def test_cached_logits_match(torch, case, offload):
+    """The prompt takes two chunks, so windows reach from one into the other."""
+    tokens = TOKENS.ravel()[:70].tolist()
+    logits, cache = decoding.prefill(case.config, case.params, tokens[:67], offload)
+    ours = [logits, *(decoding.decode(case.config, case.params, token, cache) for token in tokens[67:])]
+    assert error(ours, their_logits(torch, case.theirs, [tokens])[0, 66:], axis=-1) < (1e-2 if offload else 2e-5)
+
+
+def test_an_export_is_the_same_architecture_and_model(torch, transformers, case, tmp_path):
+    models.save(tmp_path, case.config, case.params)
+    exported, report = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, output_loading_info=True, attn_implementation="eager"
+    )
+    assert type(exported) is type(case.theirs) and not any(report.values())
+    assert error(their_logits(torch, exported, TOKENS[:, :-1]), case.logits, axis=-1) < 2e-5
+    assert models.load_config(tmp_path) == case.config  # The export has RoPE's settings in the older layout.
+
+
+@pytest.mark.parametrize("case", ["phi3"], indirect=True)
+def test_generation_reads_the_text_again_where_longrope_changes(torch, case):
+    prompt = TOKENS[0, :32].tolist()
+    tokens = prompt + list(models.generate(case.config, case.params, prompt, 12, temperature=0, offload=False))
+    assert tokens[32:] == [their_logits(torch, case.theirs, [tokens[:n]])[0, -1].argmax() for n in range(32, 44)]
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_a_silent_config_means_what_it_does_to_transformers(transformers, tmp_path, kind):
+    sizes = {"vocab_size": 70, "hidden_size": 2048, "intermediate_size": 8, "num_attention_heads": 32}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": kind, "num_hidden_layers": 30}))
+    transformers.AutoConfig.from_pretrained(tmp_path).to_json_file(tmp_path / "whole.json", use_diff=False)
+    silent = models.load_config(tmp_path)
+    (tmp_path / "whole.json").replace(tmp_path / "config.json")
+    assert silent == models.load_config(tmp_path)
+
+
+def test_gemma_3_with_vision_gives_its_text_model(torch, transformers, tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision |= {"image_size": 8, "patch_size": 4}
+    text = SIZES | copy.deepcopy(CASES["gemma3_text"])
+    settings = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    theirs = randomized(torch, transformers.Gemma3ForConditionalGeneration(settings))
+    theirs.save_pretrained(tmp_path / "in")
+    with pytest.warns(UserWarning, match="only the text model"):
+        models.save(tmp_path / "out", *models.load(tmp_path / "in"))
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert error(their_logits(torch, exported, TOKENS), their_logits(torch, theirs, TOKENS), axis=-1) < 2e-5
