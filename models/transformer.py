@@ -18,7 +18,7 @@ from jax_ane.models import blocks
 from jax_ane.models.config import Config
 from jax_ane.models.params import Params, check_params
 
-WeightGrads = Literal["cpu", "ane"]
+WeightGrads = Literal["cpu", "ane", "auto"] | float
 Block = Callable[..., Any]
 Place = Callable[..., Block]
 

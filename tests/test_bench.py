@@ -8,7 +8,7 @@ import pytest
 
 import jax_ane as ane
 from jax_ane import cli, models
-from jax_ane.bench import step
+from jax_ane.bench import sleeping
 from jax_ane.bench.timeline import Span, Timeline
 
 
@@ -23,12 +23,16 @@ def test_step_reports_counts_splits_and_a_trace(tmp_path, capsys):
     assert 2 <= figures["weight_bytes_per_param"] <= 2.1
     assert figures["device_flop_share"] >= 0.99
     assert figures["fallbacks"] == 0 and 0 <= figures["dw_hidden_share"] <= 1
+    projected = figures["projected_ms"]
+    assert projected["update"] > projected["engine"] + projected["optimizer"] > 0
+    assert figures["projected_tokens_per_second"] == pytest.approx(2 * 2 * 32 / projected["update"] * 1e3)
+    assert figures["modelled_ms"] >= figures["stretch"] * projected["engine"] and 0 < figures["device_busy_share"] < 1
     for name in ("update", "host"):
         split = figures[f"{name}_split_ms"]
         assert min(split.values()) > 0 and sum(split.values()) == pytest.approx(figures[f"{name}_ms"])
 
     events = json.loads(trace.read_text())["traceEvents"]
-    for pid in (1, 2, 3):
+    for pid in (1, 2, 3, 4):
         kinds = [event["cat"] for event in events if event["pid"] == pid and event["ph"] == "X"]
         assert kinds.count("device") == figures["dispatches"] + (figures["retries"] if pid == 1 else 0)
 
@@ -40,6 +44,7 @@ def test_step_in_words_with_weight_gradients_on_the_device(capsys):
     out = capsys.readouterr().out
     assert ane.device().name in out and "null device" in out and "Plain JAX" in out
     assert "dW 0.0" in out and "dW hidden" not in out
+    assert "not measured" in out and "published runs" in out
 
 
 @pytest.mark.parametrize(
@@ -69,7 +74,7 @@ def test_the_null_device_moves_the_same_bytes_and_leaves_no_trace():
         return results, (spent.dispatches, spent.weight_bytes_staged, spent.activation_bytes_moved)
 
     expected, counts = run()
-    with step._null_device():
+    with sleeping.null_device():
         results, null_counts = run()
     assert null_counts == counts and np.all(np.isfinite(results)) and not np.allclose(results, expected)
     np.testing.assert_array_equal(run()[0], expected)
@@ -80,3 +85,5 @@ def test_overlapping_work_counts_once():
     timeline = Timeline(10, 0, [Span(kind, kind, 0, begin, end) for kind, begin, end in spans])
     assert timeline.split_ms() == {"device": 3000, "staging": 1000, "dw": 2000, "waiting": 1000, "xla": 3000}
     assert timeline.hidden_share("dW") == 0.5
+    queued_behind = Timeline(10, 0, [*timeline.spans, Span("device", "device", 1, 5, 7)])
+    assert (queued_behind.hidden_share("dW"), queued_behind.busy_share()) == (0.75, 0.5)

@@ -3,8 +3,9 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
+#include <map>
+#include <mutex>
 #include <thread>
 
 #include "base/half.h"
@@ -16,8 +17,12 @@ class NullDevice final : public Device {
  public:
   explicit NullDevice(Device& real) : real_(real) {}
 
-  // How long each evaluation of a backward program sleeps.
-  void set_backward_seconds(double seconds) { backward_seconds_ = seconds; }
+  // How long an evaluation takes, by the text of its program. Any other takes no time.
+  using Delays = std::map<std::string, double>;
+  void set_delays(Delays seconds) {
+    std::lock_guard lock(mutex_);
+    delays_ = std::move(seconds);
+  }
 
   std::string name() const override { return "null"; }
   std::string chip() const override { return real_.chip(); }
@@ -31,29 +36,41 @@ class NullDevice final : public Device {
   }
 
   std::unique_ptr<Executable> Load(const ProgramSource& source) override {
-    return std::make_unique<Program>(*this, source.is_backward);
+    return std::make_unique<Program>(*this, source.code);
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   // Positive, in case the host takes its logarithm, and the least peak that runtime/ranges.cc never takes for
   // an underflow, so that it gives no cause for a retry.
   static constexpr float kResult = 2;
 
   class Program final : public Executable {
    public:
-    Program(const NullDevice& device, bool sleeps) : device_(device), sleeps_(sleeps) {}
+    Program(NullDevice& device, mil::Code code) : device_(device), code_(std::move(code)) {}
 
     void Evaluate(std::span<Surface* const>, std::span<Surface* const>) override {
-      if (sleeps_) std::this_thread::sleep_for(std::chrono::duration<double>(device_.backward_seconds_));
+      std::this_thread::sleep_until(device_.Enqueue(code_.text()));
     }
 
    private:
-    const NullDevice& device_;
-    const bool sleeps_;
+    NullDevice& device_;
+    const mil::Code code_;
   };
 
+  // Returns when the request will have finished. Like the engine, this runs one at a time.
+  Clock::time_point Enqueue(const std::string& mil) {
+    std::lock_guard lock(mutex_);
+    const auto found = delays_.find(mil);
+    const std::chrono::duration<double> delay(found == delays_.end() ? 0 : found->second);
+    return idle_from_ = std::max(idle_from_, Clock::now()) + std::chrono::round<Clock::duration>(delay);
+  }
+
   Device& real_;
-  std::atomic<double> backward_seconds_ = 0;
+  std::mutex mutex_;
+  Delays delays_;
+  Clock::time_point idle_from_;
 };
 
 }  // namespace ane

@@ -33,7 +33,8 @@ bool Dispatcher::IsForked() const { return getpid() != process_id_; }
 
 void Dispatcher::Drain() {
   if (IsForked()) return;
-  kernel_lane.Stop();
+  forward_lane.Stop();
+  backward_lane.Stop();
   host_lane.Stop();
 }
 

@@ -27,7 +27,8 @@ class Dispatcher {
   // After Python's last line, Close waits for running calls and releases the device. Later calls fail.
   void Close();
 
-  Lane kernel_lane;
+  // Where a program has both ready, one call is staged and queued while the device runs the other.
+  Lane forward_lane, backward_lane;
   Lane host_lane;  // Staging weights and dW, which overlap the device's work.
   Stats stats;
 

@@ -115,7 +115,7 @@ Kernel Copy(std::string_view key, std::string_view name, std::string_view plan, 
 
 ffi::Future OnForward(ffi::RunId run, std::string_view key, std::string_view name, std::string_view plan,
                       std::string_view forward_mil, ffi::RemainingArgs args, ffi::RemainingRets rets) {
-  return Enqueue(Dispatcher::Get().kernel_lane, "forward pass of kernel ", name, args, rets, [&] {
+  return Enqueue(Dispatcher::Get().forward_lane, "forward pass of kernel ", name, args, rets, [&] {
     return [run, kernel = Copy(key, name, plan, forward_mil, "")](Runtime& runtime, Arrays in, Arrays out) {
       ForwardCall(runtime, run.run_id, kernel, in, out);
     };
@@ -125,7 +125,7 @@ ffi::Future OnForward(ffi::RunId run, std::string_view key, std::string_view nam
 ffi::Future OnBackward(std::string_view key, std::string_view name, std::string_view plan,
                        std::string_view forward_mil, std::string_view backward_mil, ffi::RemainingArgs args,
                        ffi::RemainingRets rets) {
-  return Enqueue(Dispatcher::Get().kernel_lane, "backward pass of kernel ", name, args, rets, [&] {
+  return Enqueue(Dispatcher::Get().backward_lane, "backward pass of kernel ", name, args, rets, [&] {
     return [kernel = Copy(key, name, plan, forward_mil, backward_mil)](
                Runtime& runtime, Arrays in, Arrays out) { BackwardCall(runtime, kernel, in, out); };
   });

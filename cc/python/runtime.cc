@@ -1,3 +1,4 @@
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -85,8 +86,8 @@ size_t ResidentBytes(const Addresses& addresses) {
   return total;
 }
 
-void EnableNullDevice(bool enabled, double backward_seconds) {
-  Dispatcher::Get().WithRuntime([&](Runtime& runtime) { runtime.UseNullDevice(enabled, backward_seconds); });
+void EnableNullDevice(bool enabled, const NullDevice::Delays& delays) {
+  Dispatcher::Get().WithRuntime([&](Runtime& runtime) { runtime.UseNullDevice(enabled, delays); });
 }
 
 nb::list StopTrace() {
@@ -152,7 +153,7 @@ void BindRuntime(nb::module_ module) {
   module.def("unpin_weights", UnpinWeights, "addresses"_a, "baking"_a,
              nb::call_guard<nb::gil_scoped_release>());
   module.def("resident_bytes", ResidentBytes, "addresses"_a);
-  module.def("enable_null_device", EnableNullDevice, "enabled"_a, "backward_seconds"_a = 0.0);
+  module.def("enable_null_device", EnableNullDevice, "enabled"_a, "seconds_by_mil"_a);
   module.def("start_trace", [] { Dispatcher::Get().stats.trace.Start(); });
   module.def("stop_trace", StopTrace);
   module.def("stats", Totals);

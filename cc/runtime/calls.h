@@ -30,7 +30,8 @@ void ForwardCall(Runtime& runtime, RunId run, const Kernel& kernel, Arrays opera
 void BackwardCall(Runtime& runtime, const Kernel& kernel, Arrays operands, Arrays results);
 
 // Operands: a [B, K, M] (or [B, M, K]) and b [B, K, N] (or [B, N, K]), each float16 or float32, and f32[]
-// scale. Results: f32[B, M, N], the sum over K times the scale.
+// scale. Results: f32[B, M, N], the sum over K times the scale. If the result is also a fourth operand, that
+// is added to.
 void WeightGradCall(Runtime& runtime, bool a_is_km, bool b_is_kn, Arrays operands, Arrays results);
 
 }  // namespace ane

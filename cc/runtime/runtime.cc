@@ -101,8 +101,8 @@ const Runtime::Backend& Runtime::Open() {
   return *backend_;
 }
 
-void Runtime::UseNullDevice(bool enabled, double backward_seconds) {
-  Open().null_device->set_backward_seconds(backward_seconds);
+void Runtime::UseNullDevice(bool enabled, NullDevice::Delays delays) {
+  Open().null_device->set_delays(std::move(delays));
   uses_null_device_ = enabled;
 }
 

@@ -59,7 +59,7 @@ class Runtime {
   Programs& programs() { return KernelTarget().programs; }
   SurfacePool& output_pool() { return KernelTarget().pool; }
   // Switch only while no call is running.
-  void UseNullDevice(bool enabled, double backward_seconds);
+  void UseNullDevice(bool enabled, NullDevice::Delays delays);
 
   // Parsed or compiled on first use.
   std::shared_ptr<const Plan> PlanFor(const std::string& key, const std::string& text);

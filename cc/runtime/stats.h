@@ -32,12 +32,13 @@ class BusyTimer {
   Clock::time_point since_;
 };
 
-// The time spent in one kind of work.
-struct Timer {
+// The time during which one kind of work is under way. A request that waits behind another adds nothing.
+struct Timer : BusyTimer {
+  Timer(const char* kind, Trace& trace, BusyTimer& busy) : kind(kind), trace(trace), busy(busy) {}
+
   const char* kind;
   Trace& trace;
   BusyTimer& busy;
-  Counter total{0};
 };
 
 // Each is a member of Stats, and has the same name in Python.
@@ -68,10 +69,13 @@ struct Stats {
 // Adds the length of its own life to a timer.
 class Stopwatch {
  public:
-  explicit Stopwatch(Timer& timer) : timer_(timer) { timer_.busy.Begin(); }
+  explicit Stopwatch(Timer& timer) : timer_(timer) {
+    timer_.busy.Begin();
+    timer_.Begin();
+  }
   ~Stopwatch() {
     const Clock::time_point end = Clock::now();
-    timer_.total += std::chrono::nanoseconds(end - start_).count();
+    timer_.End();
     timer_.busy.End();
     timer_.trace.Add(timer_.kind, timer_.kind, start_, end);
   }

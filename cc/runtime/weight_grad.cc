@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <functional>
 #include <stdexcept>
 #include <vector>
 
@@ -20,7 +22,7 @@ Matrix MatrixAt(const Array& stack, int64_t index, bool transposed) {
 }  // namespace
 
 void WeightGradCall(Runtime& runtime, bool a_is_km, bool b_is_kn, Arrays operands, Arrays results) {
-  if (operands.size() != 3 || !IsStack(operands[0]) || !IsStack(operands[1]) ||
+  if (operands.size() < 3 || operands.size() > 4 || !IsStack(operands[0]) || !IsStack(operands[1]) ||
       operands[2].type != Array::Type::kF32 || operands[2].count() != 1 || results.size() != 1) {
     throw std::invalid_argument("expected two f16 or f32 arrays of rank 3, an f32 scale and one result");
   }
@@ -30,6 +32,10 @@ void WeightGradCall(Runtime& runtime, bool a_is_km, bool b_is_kn, Arrays operand
   if (b.shape[0] != batch || b.shape[b_is_kn ? 1 : 2] != k || c.type != Array::Type::kF32 ||
       c.shape != std::vector{batch, m, n}) {
     throw std::invalid_argument("the operands do not multiply to " + Describe(results));
+  }
+  const bool adds = operands.size() == 4;
+  if (adds && (operands[3].data != c.data || operands[3].shape != c.shape || operands[3].type != c.type)) {
+    throw std::invalid_argument("the total to add to must be the result itself");
   }
 
   const Blas& blas = runtime.blas();
@@ -47,7 +53,14 @@ void WeightGradCall(Runtime& runtime, bool a_is_km, bool b_is_kn, Arrays operand
                         .c_stride = static_cast<size_t>(n),
                         .alpha = *operands[2].as<float>()});
   }
-  blas.Gemm(products);
+  if (!adds) return blas.Gemm(products);
+  // A finished tile at a time, which gives the bits of a separate addition.
+  blas.Gemm(products, [&](const ProductTile& tile) {
+    for (size_t row = 0; row < tile.rows; ++row) {
+      float* const total = products[tile.product].c + (tile.row + row) * n + tile.column;
+      std::transform(total, total + tile.columns, tile.values + row * tile.columns, total, std::plus<>());
+    }
+  });
 }
 
 }  // namespace ane

@@ -1,24 +1,24 @@
 """Times the trainer's own update: forward, backward, clip and AdamW, over the full vocabulary."""
 
-import contextlib
 import dataclasses
-import functools
-import math
 import resource
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 import jax_ane as ane
 from jax_ane import models
-from jax_ane.bench.timeline import Timeline, record
-from jax_ane.models.transformer import WeightGrads
-from jax_ane.native import Stats, extension
+from jax_ane.bench import sleeping
+from jax_ane.bench.timeline import Timeline, median
+from jax_ane.bench.trainer import Step, Trainer
+from jax_ane.compiler.ir.rates import RATES, chip_with_rates
+from jax_ane.compiler.ir.work import total
+from jax_ane.inspection import projection
+from jax_ane.inspection.explain import Explanation
+from jax_ane.native import Stats
 from jax_ane.training.settings import Settings
-from jax_ane.training.update import Update, init_state, make_update
 
 _RSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
 
@@ -31,82 +31,62 @@ class Report:
     timelines: dict[str, Timeline]
 
 
-class _Trainer:
-    """Random weights and tokens, and the state that every timed update advances."""
-
-    def __init__(self, config: models.Config, settings: Settings, runs: int) -> None:
-        self.state = init_state(settings, models.init(config, jax.random.key(settings.seed))).keeping_grads()
-        shape = (settings.accum, settings.batch, settings.seq_len + 1)
-        rng = np.random.default_rng(settings.seed)
-        self.draw = lambda: rng.integers(config.vocab_size, size=shape, dtype=np.int32)
-        self.runs = runs
-
-    def step(self, update: Update) -> None:
-        self.state, metrics = jax.block_until_ready(update(self.state, self.draw()))
-        if not all(math.isfinite(metrics[name]) for name in ("loss", "grad_norm")):
-            raise FloatingPointError("An update was not finite, so its time would mean nothing.")
-
-    def time(self, update: Update) -> tuple[Timeline, Stats]:
-        """Returns the median run after one to warm up, and the counts of all the timed runs together."""
-        self.step(update)
-        before = ane.stats()
-        return _median([record(lambda: self.step(update)) for _ in range(self.runs)]), ane.stats() - before
+def _time(step: Step, runs: int) -> tuple[Timeline, Stats]:
+    """Returns the median run after one to warm up, and the counts of all the timed runs together."""
+    step.run()
+    before = ane.stats()
+    return median([step.run() for _ in range(runs)]), ane.stats() - before
 
 
-def _median(timelines: list[Timeline], key: Callable[[Timeline], float] = lambda t: t.seconds) -> Timeline:
-    return sorted(timelines, key=key)[len(timelines) // 2]
-
-
-@contextlib.contextmanager
-def _null_device(backward_seconds: float = 0) -> Iterator[None]:
-    """Every kernel in the process gives meaningless results meanwhile, and sleeps in each backward dispatch."""
-    extension.enable_null_device(True, backward_seconds)
-    try:
-        yield
-    finally:
-        extension.enable_null_device(False)
-
-
-def _time_host(trainer: _Trainer, update: Update) -> tuple[list[Timeline], list[Timeline]]:
+def _time_host(step: Step, report: Explanation, runs: int) -> tuple[list[Timeline], list[Timeline]]:
     """Returns the runs on a null device, and on one that sleeps for as long as dW took in the run just before.
 
     They alternate, since a machine's speed drifts. Without dW on the CPU there are none of the second kind.
     """
 
-    def run(backward_seconds: float = 0) -> Timeline:
-        with _null_device(backward_seconds):
-            return record(lambda: trainer.step(update))
+    def run(dw_seconds: float = 0) -> Timeline:
+        with sleeping.null_device(sleeping.shared_among_backward(report, dw_seconds)):
+            return step.run()
 
     before, hosts, sleepers = ane.stats(), [], []
     run()
-    for _ in range(trainer.runs):
+    for _ in range(runs):
         hosts.append(host := run())
         if dw_seconds := host.busy_seconds("dW"):
-            backward_calls = sum(span.kind == "call" and span.name.startswith("backward") for span in host.spans)
-            sleepers.append(run(dw_seconds / backward_calls))
+            sleepers.append(run(dw_seconds))
     counts = ane.stats() - before
     if counts.fallbacks or counts.nonfinite_calls:
         raise RuntimeError("Some kernels ran on the CPU, so the host's share cannot be timed apart from theirs.")
     return hosts, sleepers
 
 
+def projected_ms(report: Explanation, micro_batches: int, trained_weights: int, chip: str) -> dict[str, float]:
+    """The cost model's times for the update that `report` explains."""
+    forward, backward = (
+        total(p.work.times(p.dispatches) for p in report.programs if p.direction == direction)
+        for direction in ("forward", "backward")
+    )
+    host = report.cpu_flop, report.weight_grad_flop, report.weight_bytes, report.activation_bytes
+    return projection.Update(micro_batches, trained_weights, forward, backward, *host).parts_ms(RATES[chip])
+
+
 def measure(
     config: models.Config,
     settings: Settings,
     *,
-    weight_grads: WeightGrads = "cpu",
     runs: int = 5,
     plain: bool = True,
     announce: Callable[[str], None] = lambda _: None,
 ) -> Report:
-    """Times updates on the device, in plain JAX unless `plain` is false, on a null device and on one that sleeps."""
+    """Times updates on the device, in plain JAX unless `plain` is false, on a null device and on two that sleep."""
     device, start = ane.device(), ane.stats()
-    trainer = _Trainer(config, settings, runs)
-    objective = functools.partial(models.loss_sum, config, weight_grads=weight_grads)
-    update = make_update(objective, settings)
+    trainer, chip = Trainer(config, settings), chip_with_rates(device.chip)
+    step = Step(trainer, settings)
+    report = step.explain()
+    projected = projected_ms(report, settings.accum, models.param_count(config), chip)
 
     announce(f"Timing updates on {device.description}")
-    real, counts = trainer.time(update)
+    real, counts = _time(step, runs)
     timelines = {f"update_ms: {device.name}": real}
     figures: dict[str, Any] = {
         "device": device.name,
@@ -115,13 +95,19 @@ def measure(
         "update_ms": 1e3 * real.seconds,
         "update_cpu_ms": 1e3 * real.cpu_seconds,
         "update_split_ms": real.split_ms(),
+        "tokens_per_second": settings.tokens_per_update / real.seconds,
+        "projected_chip": chip,
+        "projected_ms": projected,
+        "projected_tokens_per_second": 1e3 * settings.tokens_per_update / projected["update"],
+        "projection_error": projection.distance_from_published_runs(),
         "dispatches": (counts.dispatches - counts.retries) / runs,
         "retries": counts.retries / runs,
         "probes": (ane.stats() - start).probes,
         "fallbacks": (counts.fallbacks + counts.nonfinite_calls) / runs,
+        "pass_mb": report.pass_bytes / 1e6,
         "weight_bytes_per_param": counts.weight_bytes_staged / runs / models.param_count(config),
         "activation_mb": counts.activation_bytes_moved / runs / 1e6,
-        "device_flop_share": ane.explain(update, trainer.state, trainer.draw()).device_flop_share,
+        "device_flop_share": report.device_flop_share,
         # Read now, since plain JAX and the null device's surfaces would raise it.
         "peak_memory_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT_BYTES / 1e9,
         "plain_ms": None,
@@ -130,13 +116,11 @@ def measure(
 
     if plain:
         announce("Timing plain JAX on the CPU")
-        figures["plain_ms"] = (
-            1e3 * trainer.time(make_update(functools.partial(objective, offload=False), settings))[0].seconds
-        )
+        figures["plain_ms"] = 1e3 * _time(Step(trainer, dataclasses.replace(settings, plain=True)), runs)[0].seconds
 
     announce("Timing the host alone with a null device, and dW behind one that sleeps")
-    hosts, sleepers = _time_host(trainer, update)
-    host = timelines["host_ms: null device"] = _median(hosts)
+    hosts, sleepers = _time_host(step, report, runs)
+    host = timelines["host_ms: null device"] = median(hosts)
     figures |= {
         "host_ms": 1e3 * host.seconds,
         "host_cpu_ms": 1e3 * host.cpu_seconds,
@@ -144,6 +128,12 @@ def measure(
         "dw_ms": 1e3 * host.busy_seconds("dW"),
     }
     if sleepers:
-        slept = timelines["dw_hidden_share: sleeping device"] = _median(sleepers, lambda t: t.hidden_share("dW"))
+        slept = timelines["dw_hidden_share: sleeping device"] = median(sleepers, lambda t: t.hidden_share("dW"))
         figures |= {"dw_hidden_share": slept.hidden_share("dW"), "sleeping_ms": 1e3 * slept.seconds}
+
+    announce("Timing a device that sleeps for the cost model's times")
+    stretch = RATES[chip].sgemm_tflops / sleeping.sgemm_tflops()
+    with sleeping.null_device(sleeping.modelled_seconds(report, RATES[chip], stretch)):
+        modelled = timelines["modelled_ms: sleeping device"] = median([step.run() for _ in range(runs)])
+    figures |= {"stretch": stretch, "modelled_ms": 1e3 * modelled.seconds, "device_busy_share": modelled.busy_share()}
     return Report(figures, timelines)

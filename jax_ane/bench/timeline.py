@@ -30,14 +30,27 @@ class Timeline:
     cpu_seconds: float
     spans: list[Span]
 
+    def _busy(self, kind: str) -> list[tuple[float, float]]:
+        """The intervals in which any work of this kind is under way."""
+        merged: list[tuple[float, float]] = []
+        for begin, end in sorted((span.begin, span.end) for span in self.spans if span.kind == kind):
+            if merged and begin <= merged[-1][1]:
+                begin, earlier_end = merged.pop()
+                end = max(end, earlier_end)
+            merged.append((begin, end))
+        return merged
+
     def busy_seconds(self, kind: str) -> float:
-        return sum(span.end - span.begin for span in self.spans if span.kind == kind)
+        return sum(end - begin for begin, end in self._busy(kind))
 
     def hidden_share(self, kind: str) -> float:
         """The share of one kind of work that was done while the device was busy."""
-        work, device = ([span for span in self.spans if span.kind == k] for k in (kind, "device"))
-        overlap = sum(max(0, min(a.end, b.end) - max(a.begin, b.begin)) for a in work for b in device)
-        return overlap / self.busy_seconds(kind)
+        pairs = itertools.product(self._busy(kind), self._busy("device"))
+        return sum(max(0, min(a[1], b[1]) - max(a[0], b[0])) for a, b in pairs) / self.busy_seconds(kind)
+
+    def busy_share(self) -> float:
+        """The device's share of the time until the last of our calls has ended, after which the optimizer runs."""
+        return self.busy_seconds("device") / max(span.end for span in self.spans)
 
     def split_ms(self) -> dict[str, float]:
         """Divides the run into parts that add up to it. What overlaps the device counts as the device."""
@@ -49,6 +62,10 @@ class Timeline:
             if part := next((part for kind, part in _PARTS.items() if under_way[kind] > 0), None):
                 split[part] += 1e3 * (then - now)
         return split | {"xla": 1e3 * self.seconds - sum(split.values())}
+
+
+def median(timelines: list[Timeline], key: Callable[[Timeline], float] = lambda t: t.seconds) -> Timeline:
+    return sorted(timelines, key=key)[len(timelines) // 2]
 
 
 def record(run: Callable[[], object]) -> Timeline:

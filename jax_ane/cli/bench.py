@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jax_ane.cli import probes
+from jax_ane.cli.speed_options import add_weight_grads
 from jax_ane.cli.terminal import notice, result
 
 EXAMPLE = "jax-ane bench step --model stories110m --batch 4"
@@ -47,7 +48,7 @@ def _step_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=int, default=1, metavar="N", help="sequences per micro-batch (default: 1)")
     add("--seq-len", type=int, metavar="N", help="tokens per sequence (default: the model's context, up to 256)")
     add("--accum", type=int, default=1, metavar="N", help="micro-batches per update (default: 1)")
-    add("--weight-grads", choices=("cpu", "ane"), default="cpu", help="where dW is computed (default: cpu)")
+    add_weight_grads(parser, default="cpu")
     add("--runs", type=int, default=5, metavar="N", help="timed updates behind each median (default: 5)")
     add("--no-plain", action="store_true", help="do not time the same model in plain JAX")
     add("--trace", type=Path, metavar="FILE", help="write a JSON trace of the median updates, for ui.perfetto.dev")
@@ -63,14 +64,12 @@ def _step(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
         raise ValueError(f"--runs must be at least 1; got {args.runs}.")
     config = models.preset(args.model)
     length = {} if args.seq_len is None else {"seq_len": args.seq_len}
-    settings = Settings.for_model(config, batch=args.batch, accum=args.accum, **length)
+    settings = Settings.for_model(config, batch=args.batch, accum=args.accum, weight_grads=args.weight_grads, **length)
     memory.check_fits(config, settings, memory.machine_bytes())
     if args.trace:
         args.trace.open("a").close()  # A path that cannot be written should fail now, and not minutes later.
 
-    report = step.measure(
-        config, settings, weight_grads=args.weight_grads, runs=args.runs, plain=not args.no_plain, announce=notice
-    )
+    report = step.measure(config, settings, runs=args.runs, plain=not args.no_plain, announce=notice)
     if args.trace:
         args.trace.write_text(json.dumps(timeline.perfetto_trace(report.timelines)))
     shape = {"batch": settings.batch, "seq_len": settings.seq_len, "accum": settings.accum}
@@ -83,13 +82,20 @@ def _step_text(figures: dict[str, Any]) -> str:
         return ", ".join(f"{_PART_NAMES[part]} {ms:,.1f}" for part, ms in figures[key].items())
 
     device = "{device}, chip {chip}".format_map(figures)
+    parts = "engine {engine:,.1f} ms beside the CPU's {cpu:,.1f}, optimizer {optimizer:,.1f}"
+    projected = f"on an {figures['projected_chip'].upper()}: {parts.format_map(figures['projected_ms'])}"
+    modelled = "before the optimizer, if it sleeps for {stretch:.1f} times the projection: {modelled_ms:,.1f} ms in all"
     rows = [
         ("Update", "update_ms", "{:,.1f} ms", f"{device}: {split('update_split_ms')}"),
+        ("Tokens a second", "tokens_per_second", "{:,.0f}", device),
+        ("  projected", "projected_tokens_per_second", "{:,.0f}", f"not measured, {projected}"),
         ("Host alone", "host_ms", "{:,.1f} ms", f"null device: {split('host_split_ms')}"),
         ("Plain JAX", "plain_ms", "{:,.1f} ms", f"CPU, float32, jax {figures['jax']}"),
         ("dW hidden", "dw_hidden_share", "{:.0%}", f"of {figures['dw_ms']:,.1f} ms, behind a device that sleeps"),
+        ("Device busy", "device_busy_share", "{:.0%}", modelled.format_map(figures)),
         ("Dispatches", "dispatches", "{:g}", "and {retries:g} retries; {probes} probes in all".format_map(figures)),
         ("Fallbacks", "fallbacks", "{:g}", "calls that ran on the CPU"),
+        ("Passes", "pass_mb", "{:,.1f} MB", "read and written by the engine, products aside"),
         ("Weights staged", "weight_bytes_per_param", "{:.2f}", "bytes a parameter"),
         ("Activations", "activation_mb", "{:,.1f} MB", "staged and read back"),
         ("On the device", "device_flop_share", "{:.1%}", "of forward and dx FLOP"),
@@ -101,4 +107,6 @@ def _step_text(figures: dict[str, Any]) -> str:
         for name, key, layout, note in rows
         if figures[key] is not None
     ]
-    return "\n".join([title.format_map(figures), *lines])
+    return "\n".join(
+        [title.format_map(figures), *lines, f"The engine's cost model lies {figures['projection_error']}."]
+    )

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from jax_ane.cli import extras
+from jax_ane.cli import extras, speed_options
 from jax_ane.cli.data_options import DATA_HELP
 
 EXAMPLE = "jax-ane train --model HuggingFaceTB/SmolLM2-135M --data book.txt --lora 8 --out runs/book"
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="compute only the tokens that occur in the data: faster, but the loss is on another scale",
     )
     add("--plain", action=argparse.BooleanOptionalAction, help="run in plain float32 JAX, without the device")
-    add("--weight-grads", choices=("cpu", "ane"), help="where the weights' gradients are computed (default: cpu)")
+    speed_options.add_weight_grads(parser)
     add(
         "--weights",
         choices=("streamed", "baked"),

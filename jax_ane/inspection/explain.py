@@ -173,13 +173,11 @@ class _Counter:
     def _dispatch(self, kernel: Kernel, phase: int, times: int) -> None:
         compiled, function = calls.compiled(kernel), kernel.function
         program = compiled.programs[phase]
-        size = lambda slots: sum(2 * math.prod(compiled.slots[slot]) for slot in slots)
-        transfers = program.phase.operands + program.phase.results
-        self.report.activation_bytes += times * size(window.slot for x in transfers for window in x.windows)
+        self.report.activation_bytes += times * compiled.activation_bytes(phase)
         if program.mil and program.mil not in self._programs:
             forward_flop = total_flop(prune(function.calls, function.outputs[: kernel.num_outputs]))
             flop = total_flop(function.calls) - forward_flop if phase else forward_flop
-            size_bytes = size(program.phase.inputs + program.phase.outputs)
+            size_bytes = sum(2 * math.prod(compiled.slots[x]) for x in program.phase.inputs + program.phase.outputs)
             direction = ("forward", "backward")[phase]
             entry = ProgramReport(
                 kernel.name, direction, program.mil, flop, size_bytes, ir=program.ir, work=program.work

@@ -40,7 +40,7 @@ def matmul(x: Any, w: Any) -> jax.Array:
     return _matmul(w, x)
 
 
-def kernel(fn: F, weight_grads: str = "cpu") -> F:
+def kernel(fn: F, weight_grads: str | float = "cpu") -> F:
     """Fuses `fn(params, *inputs)` into one forward and one backward program for the Neural Engine.
 
     Every operation on the inputs is rounded to float16, scaled to stay in range. What depends only on weights,
@@ -48,7 +48,8 @@ def kernel(fn: F, weight_grads: str = "cpu") -> F:
 
     Args:
       fn: a pure function of pytrees. The arrays in its first argument, and those that it closes over, are its weights.
-      weight_grads: "cpu" computes the weights' gradients in float32 with BLAS, "ane" on the device.
+      weight_grads: "cpu" computes the weights' gradients in float32 with BLAS, "ane" on the device. "auto" splits them
+        so that both finish together, by the chip's cost model. A number from 0 to 1 is the device's share.
 
     Returns:
       A function with the same arguments and results, for use under `jit`, `grad` and `vmap`. Calling it raises
@@ -68,7 +69,7 @@ def kernel(fn: F, weight_grads: str = "cpu") -> F:
     return cast(F, fused)
 
 
-def offload(fn: F, weight_grads: str = "cpu") -> F:
+def offload(fn: F, weight_grads: str | float = "cpu") -> F:
     """Runs what it can of `fn(params, *inputs)` on the Neural Engine, and leaves the rest to XLA.
 
     The device takes the matrix products and the operations between them, in float16. The residual stream, and what
@@ -77,7 +78,7 @@ def offload(fn: F, weight_grads: str = "cpu") -> F:
     Args:
       fn: any function that `jax.jit` could trace, except that leaves which are no arrays are static. The arrays in its
         first argument, and those that it closes over, are its weights.
-      weight_grads: "cpu" computes the weights' gradients in float32 with BLAS, "ane" on the device.
+      weight_grads: as for `kernel`.
 
     Returns:
       A function with the same arguments and results, for use under `jit`, `grad`, `vmap` and `shard_map`.
@@ -93,11 +94,13 @@ def offload(fn: F, weight_grads: str = "cpu") -> F:
 
 
 def schedule(fn: F) -> F:
-    """Arranges the kernels that `fn` calls so that the host works while the device does. Results do not change.
+    """Arranges the kernels that `fn` calls so that the host works while the device does.
 
     The dW products run beside the backward programs and are awaited once, whether `fn` takes the gradient itself or is
-    differentiated later; this holds their float16 operands in memory until then. Weights that a `lax.scan` in `fn` does
-    not change, as in gradient accumulation, are staged once before it. `offload` does both by itself.
+    differentiated later; this holds their float16 operands in memory until then. In a `lax.scan` that accumulates
+    gradients, the weights are staged once, dW is added up in place, and each backward pass runs beside the next forward
+    pass. Results do not change, but for the order in which a total receives the parts of one float32 gradient.
+    `offload` does all this by itself.
     """
 
     @functools.wraps(fn, updated=())
@@ -108,11 +111,12 @@ def schedule(fn: F) -> F:
     return cast(F, scheduled)
 
 
-def _request(fn: Callable[..., Any], weight_grads: str, is_optional: bool) -> Request:
+def _request(fn: Callable[..., Any], weight_grads: str | float, is_optional: bool) -> Request:
     if not callable(fn):
         raise TypeError(f"Expected a function of (params, *inputs), not {type(fn).__name__}.")
-    if weight_grads not in ("cpu", "ane"):
-        raise ValueError(f'weight_grads must be "cpu" or "ane", not {weight_grads!r}.')
+    is_share = type(weight_grads) in (int, float) and 0 <= float(weight_grads) <= 1
+    if weight_grads not in ("cpu", "ane", "auto") and not is_share:
+        raise ValueError(f'weight_grads must be "cpu", "ane", "auto" or a share from 0 to 1, not {weight_grads!r}.')
     named = fn.func if isinstance(fn, functools.partial) else fn
     quoted_name = ascii(getattr(named, "__name__", type(named).__name__))
     return Request(quoted_name[1:-1], weight_grads, calls.compiled, is_optional)

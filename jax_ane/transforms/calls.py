@@ -229,24 +229,28 @@ def _product_shape(a: Any, b: Any, summed_first: tuple[bool, bool]) -> tuple[int
     return (*a.shape[:-2], *(x.shape[-1 if first else -2] for x, first in zip((a, b), summed_first)))
 
 
-def _weight_grad(a: Any, b: Any, factor: Any, summed_first: tuple[bool, bool]) -> list[Any]:
+def _weight_grad(a: Any, b: Any, factor: Any, *total: Any, summed_first: tuple[bool, bool]) -> list[Any]:
     shape = _product_shape(a, b, summed_first)
     result = jax.ShapeDtypeStruct((math.prod(shape[:-2]), *shape[-2:]), jnp.float32)
     operands = [a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:]), factor]
-    product = ffi("jax_ane_weight_grad", result, operands, a_is_km=summed_first[0], b_is_kn=summed_first[1])
+    operands += [x.reshape(result.shape) for x in total]
+    aliases = {3: 0} if total else None
+    product = ffi("jax_ane_weight_grad", result, operands, aliases, a_is_km=summed_first[0], b_is_kn=summed_first[1])
     return [product.reshape(shape)]
 
 
 def _batch_weight_grad(size: int, args: list[Any], mapped: tuple[bool, ...], summed_first: tuple) -> tuple[list, list]:
     a, b = (_with_axis(x, m, size) for x, m in zip(args[:2], mapped))
     [product] = weight_grad_p.bind(a, b, jnp.float32(1) if mapped[2] else args[2], summed_first=summed_first)
-    return [jax.vmap(jnp.multiply)(product, args[2]) if mapped[2] else product], [0]
+    product = jax.vmap(jnp.multiply)(product, args[2]) if mapped[2] else product
+    return [args[3] + product if args[3:] else product], [0]
 
 
+# Arguments: two stacks of matrices, a factor, and perhaps a total to which their product is added in place.
 weight_grad_p = define(
     "ane_weight_grad",
     _weight_grad,
-    lambda a, b, factor, summed_first: [_like(a, _product_shape(a, b, summed_first), jnp.float32)],
+    lambda a, b, *_, summed_first: [_like(a, _product_shape(a, b, summed_first), jnp.float32)],
     _batch_weight_grad,
 )
 

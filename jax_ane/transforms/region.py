@@ -11,11 +11,14 @@ from typing import Any
 
 import jax
 
+from jax_ane import native
 from jax_ane.compiler import jax_internals
+from jax_ane.compiler.frontend.balance import balanced
 from jax_ane.compiler.frontend.function import remember
 from jax_ane.compiler.frontend.host_gradients import HostGradients
 from jax_ane.compiler.frontend.kernel import Kernel, Region, differentiate, primal
 from jax_ane.compiler.frontend.mapping import map_function
+from jax_ane.compiler.ir.rates import rates_of
 from jax_ane.transforms import calls
 from jax_ane.transforms.derivatives import Passes, perturbed_among, plain_jvp, reverse_jvp
 from jax_ane.transforms.reasons import because
@@ -71,6 +74,8 @@ def _batch(size: int, args: list[Any], mapped: tuple[bool, ...], region: Region)
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], region: Region) -> tuple[list, list]:
     perturbed = perturbed_among(primals, tangents)
+    if region.weight_grads == "auto":
+        region = balanced(region, perturbed, calls.compiled, rates_of(native.device().chip))
     both_passes = lambda: differentiate(region, perturbed)[0]
     if region.is_optional and (reason := calls.refusal(region.name, both_passes, "to XLA when it is differentiated")):
         with because(reason):

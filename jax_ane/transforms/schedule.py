@@ -10,13 +10,16 @@ from typing import Any
 import jax
 
 from jax_ane.compiler import jax_internals
-from jax_ane.compiler.frontend.function import Call, Expr, Function, Values, flatten, prune, trace
+from jax_ane.compiler.frontend.function import Call, Expr, Function, Values, trace
 from jax_ane.compiler.frontend.mapping import map_function
 from jax_ane.transforms import calls
 from jax_ane.transforms.derivatives import Passes, perturbed_among, reverse_jvp
+from jax_ane.transforms.joins import join_p
+from jax_ane.transforms.loops import run_scan
 from jax_ane.transforms.region import region_p
 
 _LEAST_LAG = 32  # How many products may fall behind the device: this, or a third of them. Their operands take memory.
+_AWAITS_PRODUCTS = (region_p, join_p, calls.forward_p, calls.backward_p, calls.weight_grad_p)
 
 
 def run_scheduled(function: Function, args: Sequence[Any]) -> list[Any]:
@@ -37,7 +40,7 @@ def evaluate(function: Function, *args: Any) -> list[Any]:
 
     def release(pairs: list[tuple[Call, Call]]) -> None:
         """Lets XLA reuse the operands of each first product, once the backward call behind the second has ended."""
-        arrays = [values[x] for call, later in pairs for x in (*call.results, *call.operands, later.operands[-1])]
+        arrays = [values[x] for call, later in pairs for x in (*call.results, *call.operands[:3], later.operands[2])]
         values.update(zip((call.results[0] for call, _ in pairs), join_p.bind(*arrays)))
 
     def join() -> None:
@@ -70,59 +73,9 @@ def _is_joined(function: Function, product: Call) -> bool:
 
 
 def _run(call: Call, values: Values) -> None:
-    """Runs a call. A scan's body is scheduled too, and the weights that the scan leaves alone are staged before it."""
-    if call.op != "scan":
-        return values.run(call)
-    (body, captured), (num_consts, num_carry) = flatten(call.params["jaxpr"]), jax_internals.scan_counts(call.params)
-    if not any(c.primitive in (calls.stage_p, calls.weight_grad_p) for c in body.calls):
-        return values.run(call)
-    operands = [values[x] for x in call.operands]
-    changing = body.inputs[num_consts : len(operands)]
-    outside = Values(zip(body.inputs[:num_consts] + body.inputs[len(operands) :], operands[:num_consts] + captured))
-    varying = set(changing)
-    for inner in body.calls:
-        if inner.has_effects or not varying.isdisjoint(inner.operands):
-            varying.update(inner.results)
-    tickets = [c.results[0] for c in body.calls if c.primitive is calls.stage_p and c.results[0] not in varying]
-    hoisted = dict.fromkeys(prune((c for c in body.calls if not c.has_effects), tickets))
-    for inner in hoisted:
-        outside.run(inner)
-    rest = Function([*outside, *changing], [c for c in body.calls if c not in hoisted], body.outputs)
-
-    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-        outputs = evaluate(rest, *outside.values(), *carry, *xs)
-        return outputs[:num_carry], outputs[num_carry:]
-
-    options = {key: call.params[key] for key in ("length", "reverse", "unroll")}
-    with call.context():
-        carry, ys = jax.lax.scan(step, operands[num_consts:][:num_carry], operands[num_consts + num_carry :], **options)
-    values.update(zip(call.results, carry + ys, strict=True))
-
-
-_GROUP = 5  # A product, its three operands, and a value to wait for.
-
-
-def _join(*args: Any) -> list[Any]:
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args[::_GROUP]]
-    aliases = {_GROUP * i: i for i in range(len(types))}
-    return list(calls.ffi("jax_ane_join", types, args, aliases))
-
-
-def _drop_unused_products(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
-    used_inputs = [is_used for is_used in used for _ in range(_GROUP)]
-    keep = lambda variables, mask: [v for v, is_used in zip(variables, mask) if is_used]
-    smaller = eqn.replace(invars=keep(eqn.invars, used_inputs), outvars=keep(eqn.outvars, used))
-    return used_inputs, smaller if any(used) else None
-
-
-join_p: jax_internals.Primitive = calls.define(
-    "ane_join",
-    _join,
-    lambda *avals: list(avals[::_GROUP]),
-    lambda size, args, mapped: (join_p.bind(*args), [0 if m else None for m in mapped[::_GROUP]]),
-)
-jax_internals.register_dce_rule(join_p, _drop_unused_products)
-_AWAITS_PRODUCTS = (region_p, join_p, calls.forward_p, calls.backward_p, calls.weight_grad_p)
+    if call.op == "scan":
+        return run_scan(call, values, evaluate)
+    return values.run(call)
 
 
 def _batch_scope(size: int, args: list[Any], mapped: tuple[bool, ...], function: Function) -> tuple[list, list]:

@@ -1,6 +1,7 @@
 """Takes a lowered graph through the passes, and gives the programs and the plan that cc/runtime/plan.h describes."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from jax_ane.compiler.ir.graph import Graph, Phase
 from jax_ane.compiler.ir.printer import show
 from jax_ane.compiler.ir.types import Shape
 from jax_ane.compiler.ir.verifier import verify
-from jax_ane.compiler.ir.work import Work, work_of
+from jax_ane.compiler.ir.work import ELEMENT_BYTES, Work, work_of
 from jax_ane.compiler.passes.pipeline import name_of, pipeline
 from jax_ane.native import mil, plan
 
@@ -34,6 +35,12 @@ class Compiled:
     slots: tuple[Shape, ...]
     programs: tuple[Program, ...]  # Forward, and then backward if the kernel has one.
     layouts: dict[int, str]  # For `jax_ane_stage`, by the weight's index among the kernel's inputs.
+
+    def activation_bytes(self, *phases: int) -> int:
+        """What the host writes to and reads from surfaces in one call of these phases, by default all."""
+        chosen = [self.programs[phase].phase for phase in phases or range(len(self.programs))]
+        windows = [window for phase in chosen for x in phase.operands + phase.results for window in x.windows]
+        return sum(ELEMENT_BYTES * math.prod(self.slots[window.slot]) for window in windows)
 
 
 def compile_graph(graph: Graph, chip: mil.Chip, record: Callable[[str, Graph | str], None]) -> Compiled:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from jax_ane.compiler.frontend.cost import total_flop
 from jax_ane.compiler.frontend.function import LAYOUT, Call, Expr, Function, Values, prune
 
 # What the host may take over on the way back from a weight's gradient, and from there on behind each of these.
@@ -24,6 +25,13 @@ class _Scaled(NamedTuple):
         return wide if self.factor is None else wide * self.factor
 
 
+class Products(NamedTuple):
+    """The dW products that end in one gradient."""
+
+    shape: tuple[int, ...]
+    flop: int
+
+
 class HostGradients:
     """Takes over the ends of the `gradients` that are `on_host`, from a function of both passes.
 
@@ -40,6 +48,11 @@ class HostGradients:
             self._claim(x, _WEIGHT_GRADIENT if hosted else _NOTHING, on_device)
         self.results.update({x: False for x in gradients if x in self.results})
         self._calls = prune((c for c in joint.calls if self.results.keys().isdisjoint(c.results)), gradients)
+
+    @property
+    def products(self) -> list[Products]:
+        """What the host multiplies for each gradient."""
+        return [Products(x.shape, total_flop(prune(self._calls, [x]))) for x in self._gradients]
 
     def _claim(self, gradient: Expr, operations: frozenset[str], on_device: set[Call]) -> None:
         """Walks back through the operations that the host may take, and asks the device for what lies behind them."""

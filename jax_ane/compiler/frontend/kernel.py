@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import accumulate, compress
 from typing import Any
 
 from jax_ane.compiler.frontend import quotients
 from jax_ane.compiler.frontend.function import Call, Expr, Function, remember, trace
 from jax_ane.compiler.frontend.host_gradients import HostGradients
 from jax_ane.compiler.ir.graph import UnsupportedError
+
+_ENGINE_SHARES: dict[Any, Any] = {"cpu": 0, "auto": 0, "ane": 1}
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Region:
     name: str
     function: Function
     is_weight: tuple[bool, ...]
-    weight_grads: str
+    weight_grads: str | float  # "cpu", "ane", or the engine's share of the FLOP. balance.py turns "auto" into a share.
     is_optional: bool = False  # Whether XLA takes it back if a transformation of it does not compile.
 
 
@@ -59,10 +61,21 @@ def differentiate(region: Region, perturbed: tuple[bool, ...]) -> tuple[Kernel, 
 
     joint = _trace_whole(both_passes, forward.avals + [y.aval for y in forward.outputs if y.is_float])
     outputs, gradients = joint.outputs[: len(forward.outputs)], joint.outputs[len(forward.outputs) :]
-    on_host = [is_weight and region.weight_grads == "cpu" for is_weight in compress(region.is_weight, perturbed)]
+    share = _ENGINE_SHARES.get(region.weight_grads, region.weight_grads)
+    on_host = [is_weight and share != 1 for is_weight in compress(region.is_weight, perturbed)]
     host = HostGradients(joint, outputs, gradients, on_host)
+    if 0 < share < 1:
+        moved = _nearest_to_share([x.flop for x in host.products], share)
+        host = HostGradients(joint, outputs, gradients, [x and i not in moved for i, x in enumerate(on_host)])
     function = Function(joint.inputs, joint.calls, outputs + list(host.results))
     return Kernel(region.name, function, region.is_weight, len(outputs), tuple(host.results.values())), host
+
+
+def _nearest_to_share(sizes: list[int], share: float) -> list[int]:
+    """The indices of the largest sizes, as many as bring their sum nearest to that share of all."""
+    order = sorted(range(len(sizes)), key=lambda i: -sizes[i])
+    misses = [abs(part - share * sum(sizes)) for part in accumulate((sizes[i] for i in order), initial=0)]
+    return order[: misses.index(min(misses))]
 
 
 def _trace_whole(fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> Function:

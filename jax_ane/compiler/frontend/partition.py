@@ -25,7 +25,7 @@ class Request:
     """
 
     name: str
-    weight_grads: str
+    weight_grads: str | float
     compile: Callable[[Kernel], object]
     is_optional: bool = True
     copies: int = 1
