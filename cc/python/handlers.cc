@@ -9,6 +9,7 @@
 #include "base/pages.h"
 #include "python/dispatcher.h"
 #include "runtime/calls.h"
+#include "runtime/filter_grad.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ane {
@@ -138,6 +139,19 @@ ffi::Future OnWeightGrad(bool a_is_km, bool b_is_kn, ffi::RemainingArgs args, ff
   });
 }
 
+ffi::Future OnFilterGrad(ffi::Span<const int64_t> meetings, ffi::RemainingArgs args,
+                         ffi::RemainingRets rets) {
+  return Enqueue(Dispatcher::Get().host_lane, "weight gradient", "", args, rets, [&] {
+    if (meetings.size() != 8) throw std::invalid_argument("expected four numbers for each of two axes");
+    const auto axis = [&](size_t i) {
+      return Meeting{meetings[i], meetings[i + 1], meetings[i + 2], meetings[i + 3]};
+    };
+    return [axes = std::array{axis(0), axis(4)}](Runtime& runtime, Arrays in, Arrays out) {
+      FilterGradCall(runtime, axes, in, out);
+    };
+  });
+}
+
 // Keeps its operands alive, so that XLA does not order other calls by reusing their buffers.
 ffi::Error OnJoin(ffi::RemainingArgs, ffi::RemainingRets) { return ffi::Error::Success(); }
 
@@ -164,6 +178,9 @@ XLA_FFI_DEFINE_HANDLER(kBackward, OnBackward,
 XLA_FFI_DEFINE_HANDLER(
     kWeightGrad, OnWeightGrad,
     ffi::Ffi::Bind().Attr<bool>("a_is_km").Attr<bool>("b_is_kn").RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER(
+    kFilterGrad, OnFilterGrad,
+    ffi::Ffi::Bind().Attr<ffi::Span<const int64_t>>("meetings").RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kJoin, OnJoin, ffi::Ffi::Bind().RemainingArgs().RemainingRets());
 
 }  // namespace
@@ -173,6 +190,7 @@ std::map<std::string, void*> Handlers() {
           {"jax_ane_forward", reinterpret_cast<void*>(kForward)},
           {"jax_ane_backward", reinterpret_cast<void*>(kBackward)},
           {"jax_ane_weight_grad", reinterpret_cast<void*>(kWeightGrad)},
+          {"jax_ane_filter_grad", reinterpret_cast<void*>(kFilterGrad)},
           {"jax_ane_join", reinterpret_cast<void*>(kJoin)}};
 }
 

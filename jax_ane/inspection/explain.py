@@ -7,16 +7,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jax_ane.compiler import jax_internals
-from jax_ane.compiler.frontend.cost import product_flop, total_flop
+from jax_ane.compiler.frontend.cost import total_flop
 from jax_ane.compiler.frontend.function import Call, Function, flatten, prune
 from jax_ane.compiler.frontend.kernel import Kernel, primal
 from jax_ane.compiler.ir.rates import RATES, REFERENCE_CHIP
 from jax_ane.compiler.ir.work import Work, total
 from jax_ane.inspection import projection
+from jax_ane.inspection.primitives import host_flop
 from jax_ane.native import plan
 from jax_ane.tables import Report, Table
 from jax_ane.transforms import calls
 from jax_ane.transforms.api import offload
+from jax_ane.transforms.filter_gradients import filter_grad_flop, filter_grad_p
 from jax_ane.transforms.offloading import offload_p, place
 from jax_ane.transforms.reasons import reason_of
 from jax_ane.transforms.region import region_p
@@ -57,10 +59,11 @@ class Explanation(Report):
     Attributes:
       programs: each distinct program.
       left_behind: what stays with XLA, and why.
-      cpu_flop: in products that XLA computes.
+      cpu_flop: in the products, solvers and FFTs that XLA computes.
       weight_grad_flop: in the dW products that BLAS computes.
       weight_bytes: staged into surfaces.
       activation_bytes: written to and read from surfaces by the host.
+      uncounted: the primitives whose FLOP are unknown and so left out, each with the first line that uses it.
     """
 
     programs: list[ProgramReport] = field(default_factory=list)
@@ -69,6 +72,7 @@ class Explanation(Report):
     weight_grad_flop: int = 0
     weight_bytes: int = 0
     activation_bytes: int = 0
+    uncounted: dict[str, str] = field(default_factory=dict)
 
     @property
     def dispatches(self) -> int:
@@ -114,6 +118,7 @@ class Explanation(Report):
         ]
         each = ("FLOP each", "bytes each", "passes each", "their bytes")
         left = [(x.source, ", ".join(x.operations), x.flop, x.reason) for x in self.left_behind]
+        unknown = list(self.uncounted.items())
         parts = {chip: rates.engine_parts_ms(self.work) for chip, rates in RATES.items()}
         times = [(chip, sum(ms.values()), *ms.values()) for chip, ms in parts.items()]
         caveat = f"not measured ({projection.distance_from_published_runs()})"
@@ -121,6 +126,7 @@ class Explanation(Report):
             Table("Counts for one call", (), totals),
             Table("Programs", ("kernel", "pass", "dispatches", *each), programs),
             Table("Left to XLA", ("source", "operations", "FLOP", "reason"), left),
+            *[Table("Not counted, since their cost is unknown", ("operation", "source"), unknown)] * bool(unknown),
             Table(f"Projected engine time in ms, {caveat}", ("chip", "in all", *parts[REFERENCE_CHIP]), times),
         ]
 
@@ -137,6 +143,13 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         counter = _Counter()
         counter.count(trace_call(offload(fn), args, kwargs).function, 1)
     return counter.report
+
+
+def _bodies(call: Call) -> list[Any]:
+    """The jaxprs that a call runs."""
+    if call.op == "custom_linear_solve":  # Its others serve its derivatives.
+        return [call.params["jaxprs"].solve]
+    return [] if call.op == "pallas_call" else list(jax_internals.jaxprs_in_params(call.params))
 
 
 class _Counter:
@@ -165,6 +178,8 @@ class _Counter:
             elif call.primitive is calls.weight_grad_p:
                 length = call.operands[0].shape[-2 if call.params["summed_first"][0] else -1]
                 self.report.weight_grad_flop += 2 * times * length * math.prod(call.results[0].shape)
+            elif call.primitive is filter_grad_p:
+                self.report.weight_grad_flop += times * filter_grad_flop(call)
             else:
                 self._host(call, times)
         for (_, layout), count in staged.items():
@@ -188,10 +203,13 @@ class _Counter:
             self._programs[program.mil].dispatches += times
 
     def _host(self, call: Call, times: int) -> None:
-        bodies = list(jax_internals.jaxprs_in_params(call.params))
+        bodies = _bodies(call)
         for body in bodies:
             self.count(flatten(body)[0], times * (call.params["length"] if call.op == "scan" else 1))
-        flop = 0 if bodies else times * product_flop(call)
+        each = 0 if bodies else host_flop(call)
+        if each is None:
+            self.report.uncounted.setdefault(call.op, call.location)
+        flop = times * (each or 0)
         self.report.cpu_flop += flop
         reason = reason_of(call)
         self.saw_jax_ane |= bool(reason)

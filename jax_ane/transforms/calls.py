@@ -99,7 +99,7 @@ def ffi(
     return jax.ffi.ffi_call(target, results, input_output_aliases=aliases)(*operands, **attributes)
 
 
-def _like(aval: Any, shape: Sequence[int], dtype: Any) -> Any:
+def like(aval: Any, shape: Sequence[int], dtype: Any) -> Any:
     """An abstract array that varies over the same `shard_map` axes as `aval`."""
     sharding = aval.sharding.update(spec=jax.sharding.PartitionSpec())
     return aval.update(shape=tuple(shape), dtype=np.dtype(dtype), weak_type=False, sharding=sharding)
@@ -112,7 +112,7 @@ def _stageable(x: Any) -> Any:
 stage_p = define(
     "ane_stage",
     lambda w, layout: [ffi("jax_ane_stage", _TICKET, [_stageable(w)], layout=layout)],
-    lambda w, layout: [_like(w, _TICKET.shape, _TICKET.dtype)],
+    lambda w, layout: [like(w, _TICKET.shape, _TICKET.dtype)],
     # Mapped weights have another layout, and the kernel's own call stages them.
     lambda size, args, mapped, layout: ([_NO_TICKET], [None]),
 )
@@ -146,7 +146,7 @@ def _forward(*args: Any, kernel: Kernel) -> list[Any]:
 def _forward_avals(*_: Any, kernel: Kernel) -> list[Any]:
     compiled(kernel)  # Whatever cannot be lowered is reported while tracing.
     avals = [y.aval for y in kernel.function.outputs[: kernel.num_outputs]]
-    return [*avals, _like(avals[0], _TICKET.shape, _TICKET.dtype)]
+    return [*avals, like(avals[0], _TICKET.shape, _TICKET.dtype)]
 
 
 @remember
@@ -161,7 +161,7 @@ def _can_map(kernel: Kernel, mapped: tuple[bool, ...], size: int) -> bool:
     return not refusal(kernel.name, lambda: _map_kernel(kernel, mapped, size), "through vmap one element at a time")
 
 
-def _one_by_one(call: Callable[..., Any], args: list[Any], mapped: tuple[bool, ...]) -> list[Any]:
+def one_by_one(call: Callable[..., Any], args: list[Any], mapped: tuple[bool, ...]) -> list[Any]:
     return jax.lax.map(lambda rows: call(*with_changed(args, mapped, rows)), list(compress(args, mapped)))
 
 
@@ -170,7 +170,7 @@ def _batch_forward(size: int, args: list[Any], mapped: tuple[bool, ...], kernel:
     if _can_map(kernel, mapped, size):
         return forward_p.bind(*args, kernel=_map_kernel(kernel, mapped, size)), out_axes
     without_tape = lambda *row: forward_p.bind(*row, kernel=kernel.forward_only())[:-1]
-    return [*_one_by_one(without_tape, args, mapped), _NO_TICKET], out_axes
+    return [*one_by_one(without_tape, args, mapped), _NO_TICKET], out_axes
 
 
 # Arguments: the kernel's inputs, and a ticket for each weight. Results: its outputs, and the tape's ticket.
@@ -204,8 +204,8 @@ def _backward(*args: Any, kernel: Kernel) -> list[Any]:
 
 def _backward_avals(*_: Any, kernel: Kernel) -> list[Any]:
     avals = [y.aval for y in kernel.function.outputs[kernel.num_outputs :]]
-    results = [_like(x, x.shape, jnp.float16 if tap else jnp.float32) for x, tap in zip(avals, kernel.is_tap)]
-    return results + [_like(x, (), jnp.float32) for x in avals]
+    results = [like(x, x.shape, jnp.float16 if tap else jnp.float32) for x, tap in zip(avals, kernel.is_tap)]
+    return results + [like(x, (), jnp.float32) for x in avals]
 
 
 def _with_axis(x: Any, is_mapped: bool, size: int) -> Any:
@@ -214,7 +214,7 @@ def _with_axis(x: Any, is_mapped: bool, size: int) -> Any:
 
 def _batch_backward(size: int, args: list[Any], mapped: tuple[bool, ...], kernel: Kernel) -> tuple[list, list]:
     if not _can_map(kernel, mapped, size):
-        return _one_by_one(partial(backward_p.bind, kernel=kernel), args, mapped), [0] * 2 * len(kernel.is_tap)
+        return one_by_one(partial(backward_p.bind, kernel=kernel), args, mapped), [0] * 2 * len(kernel.is_tap)
     first = _first_cotangent(kernel)
     cotangents = [_with_axis(x, m, size) for x, m in zip(args[first:], mapped[first:])]
     results = backward_p.bind(*args[:first], *cotangents, kernel=_map_kernel(kernel, mapped, size))
@@ -250,7 +250,7 @@ def _batch_weight_grad(size: int, args: list[Any], mapped: tuple[bool, ...], sum
 weight_grad_p = define(
     "ane_weight_grad",
     _weight_grad,
-    lambda a, b, *_, summed_first: [_like(a, _product_shape(a, b, summed_first), jnp.float32)],
+    lambda a, b, *_, summed_first: [like(a, _product_shape(a, b, summed_first), jnp.float32)],
     _batch_weight_grad,
 )
 

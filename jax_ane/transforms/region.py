@@ -14,13 +14,14 @@ import jax
 from jax_ane import native
 from jax_ane.compiler import jax_internals
 from jax_ane.compiler.frontend.balance import balanced
-from jax_ane.compiler.frontend.function import remember
+from jax_ane.compiler.frontend.function import Call, remember
 from jax_ane.compiler.frontend.host_gradients import HostGradients
 from jax_ane.compiler.frontend.kernel import Kernel, Region, differentiate, primal
 from jax_ane.compiler.frontend.mapping import map_function
 from jax_ane.compiler.ir.rates import rates_of
 from jax_ane.transforms import calls
 from jax_ane.transforms.derivatives import Passes, perturbed_among, plain_jvp, reverse_jvp
+from jax_ane.transforms.filter_gradients import filter_grad
 from jax_ane.transforms.reasons import because
 
 
@@ -42,13 +43,19 @@ def _forward_pass(kernel: Kernel) -> Callable:
     return with_residuals
 
 
+def _host_product(a: Any, b: Any, factor: Any, call: Call) -> Any:
+    if call.op == "conv_general_dilated":
+        return filter_grad(a, b, factor, call)
+    return calls.weight_grad(a, b, factor, call.params["dimension_numbers"])
+
+
 @remember
 def _backward_pass(kernel: Kernel, host: HostGradients) -> Callable:
     def backward(residuals: tuple[list[Any], list[Any]], cotangents: list[Any]) -> list[Any]:
         (args, tickets), count = residuals, len(kernel.is_tap)
         results = calls.backward_p.bind(*args, *tickets, *cotangents, kernel=kernel) if count else []
         factors = [factor if is_tap else None for factor, is_tap in zip(results[count:], kernel.is_tap)]
-        return host(args + cotangents, list(zip(results, factors)), calls.weight_grad)
+        return host(args + cotangents, list(zip(results, factors)), _host_product)
 
     return jax.jit(backward, inline=True)
 

@@ -14,12 +14,14 @@ from jax_ane.compiler.frontend.function import Call, Expr, Function, Values, tra
 from jax_ane.compiler.frontend.mapping import map_function
 from jax_ane.transforms import calls
 from jax_ane.transforms.derivatives import Passes, perturbed_among, reverse_jvp
+from jax_ane.transforms.filter_gradients import filter_grad_p
 from jax_ane.transforms.joins import join_p
 from jax_ane.transforms.loops import run_scan
 from jax_ane.transforms.region import region_p
 
 _LEAST_LAG = 32  # How many products may fall behind the device: this, or a third of them. Their operands take memory.
-_AWAITS_PRODUCTS = (region_p, join_p, calls.forward_p, calls.backward_p, calls.weight_grad_p)
+_PRODUCTS = (calls.weight_grad_p, filter_grad_p)
+_AWAITS_PRODUCTS = (region_p, join_p, calls.forward_p, calls.backward_p, *_PRODUCTS)
 
 
 def run_scheduled(function: Function, args: Sequence[Any]) -> list[Any]:
@@ -36,7 +38,7 @@ def evaluate(function: Function, *args: Any) -> list[Any]:
     postponed: list[Call] = []
     awaited: set[Expr] = set()
 
-    lag = max(_LEAST_LAG, sum(call.primitive is calls.weight_grad_p for call in function.calls) // 3)
+    lag = max(_LEAST_LAG, sum(call.primitive in _PRODUCTS for call in function.calls) // 3)
 
     def release(pairs: list[tuple[Call, Call]]) -> None:
         """Lets XLA reuse the operands of each first product, once the backward call behind the second has ended."""
@@ -59,7 +61,7 @@ def evaluate(function: Function, *args: Any) -> list[Any]:
                 continue
             join()
         _run(call, values)
-        if call.primitive is calls.weight_grad_p and not _is_joined(function, call):
+        if call.primitive in _PRODUCTS and not _is_joined(function, call):
             products.append(call)
             awaited.update(call.results)
             if len(products) > lag:

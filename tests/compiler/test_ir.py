@@ -57,9 +57,9 @@ def test_the_verifier_names_what_is_wrong():
 
 
 def test_every_operation_can_reach_mil():
-    made_surfaces = {"input", "zeros", "scalar"}
+    replaced_by_passes = {"convolution", "input", "zeros", "scalar"}
     for name, op in OPS.items():
-        assert op.expand or op.emit or op.keeps_order or name in made_surfaces, name
+        assert op.expand or op.emit or op.keeps_order or name in replaced_by_passes, name
 
 
 def test_the_manual_shows_the_stages_as_they_are_dumped(tmp_path, monkeypatch):

@@ -10,8 +10,13 @@ from jax_ane.compiler.frontend.function import LAYOUT, Call, Expr, Function, Val
 
 # What the host may take over on the way back from a weight's gradient, and from there on behind each of these.
 _NOTHING = frozenset[str]()
-_WEIGHT_GRADIENT = LAYOUT | {"add_any", "dot_general", "neg", "reduce_sum"}
-_BEHIND = {"dot_general": _NOTHING, "mul": _NOTHING, "reduce_sum": LAYOUT | {"mul", "reduce_sum"}}
+_WEIGHT_GRADIENT = LAYOUT | {"add_any", "conv_general_dilated", "dot_general", "neg", "reduce_sum"}
+_BEHIND = {
+    "conv_general_dilated": _NOTHING,
+    "dot_general": _NOTHING,
+    "mul": _NOTHING,
+    "reduce_sum": LAYOUT | {"mul", "reduce_sum"},
+}
 
 
 class _Scaled(NamedTuple):
@@ -68,7 +73,7 @@ class HostGradients:
                 self.results[x] = True
 
     def __call__(self, inputs: Sequence[Any], results: Sequence[tuple[Any, Any]], product: Callable) -> list[Any]:
-        """Takes each result with its factor. `product(a, b, factor, dimension_numbers)` computes a dW."""
+        """Takes each result with its factor. `product(a, b, factor, call)` computes a dW."""
         known = {x: _Scaled(array) for x, array in zip(self._inputs, inputs)}
         known |= {x: _Scaled(*result) for x, result in zip(self.results, results)}
 
@@ -87,13 +92,13 @@ class HostGradients:
 def _compute(call: Call, operands: list[_Scaled], product: Callable) -> Any:
     if call.op == "convert_element_type":
         return operands[0].in_float32()
-    if call.op != "dot_general":
+    if call.op not in ("conv_general_dilated", "dot_general"):
         return call.bind(*(x.in_float32() for x in operands))[0]
     a, b = operands
     factor = jnp.float32(1) if a.factor is None else a.factor
     if b.factor is not None:
         factor = factor * b.factor
-    return product(a.array, b.array, factor, call.params["dimension_numbers"])
+    return product(a.array, b.array, factor, call)
 
 
 def _is_at_hand(x: Expr) -> bool:

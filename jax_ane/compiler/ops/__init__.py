@@ -4,6 +4,28 @@ An `Op` is an operation of the graph, with its type, growth, tiling, cost and em
 primitives with such operations. Importing this package registers them all.
 """
 
-from jax_ane.compiler.ops import arithmetic, functions, layout, leaves, logic, moves, products, reductions
+from jax_ane.compiler.ops import (
+    arithmetic,
+    convolutions,
+    functions,
+    layout,
+    leaves,
+    logic,
+    moves,
+    pooling,
+    products,
+    reductions,
+)
 
-__all__ = ["arithmetic", "functions", "layout", "leaves", "logic", "moves", "products", "reductions"]
+__all__ = [
+    "arithmetic",
+    "convolutions",
+    "functions",
+    "layout",
+    "leaves",
+    "logic",
+    "moves",
+    "pooling",
+    "products",
+    "reductions",
+]

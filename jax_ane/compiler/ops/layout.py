@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from jax_ane.compiler.ir import growth
+from jax_ane.compiler.ir.node import Op
 from jax_ane.compiler.ops.rules import rule
 from jax_ane.compiler.ops.tiling import round_up
 from jax_ane.compiler.ops.view import View, concatenate
@@ -85,8 +87,7 @@ def _tile(x: View, reps: Sequence[int], **_: Any) -> View:
     return repeated.reshape([count * n for count, n in pairs])
 
 
-@rule("rev")
-def _reverse(x: View, dimensions: Sequence[int], **_: Any) -> View:
+def _reverse(x: View, dimensions: Sequence[int]) -> View:
     """The engine cannot step backwards. A long axis is reversed as runs of eight, and then within each."""
     for axis in dimensions:
         length = x.shape[axis]
@@ -97,3 +98,13 @@ def _reverse(x: View, dimensions: Sequence[int], **_: Any) -> View:
             runs = _reverse(_in_runs(x, axis, _REVERSAL_RADIX), [axis, axis + 1])
             x = _join_axes(runs, axis).slice(axis, padded - length, padded)
     return x
+
+
+# It stays whole until it is expanded, since a convolution reads reversed filters for nothing.
+REVERSE = Op("reverse", lambda _, x: x, growth.Moved(), expand=lambda axes, x: _reverse(View.of(x), axes).dense())
+
+
+@rule("rev")
+def _reversed(x: View, dimensions: Sequence[int], **_: Any) -> View:
+    axes = tuple(sorted(x.order.index(axis) for axis in dimensions if x.shape[axis] > 1))
+    return View(REVERSE(x.dense(x.order), attribute=axes), x.shape, x.order) if axes else x

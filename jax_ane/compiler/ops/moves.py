@@ -89,8 +89,9 @@ def _tile_slice(tiles: Tiles, node: Node, box: Box) -> Node:
 def _emit_slice(emitter: Emitter, node: Node) -> Any:
     [x] = node.operands
     is_whole = [old == new for old, new in zip(x.shape, node.shape)]
-    groups = emitter.group(x.shape, lambda i, j: is_whole[i] and is_whole[j])
-    begin = [node.attribute.origin[group[0]] if group else 0 for group in groups]
+    # An axis that is cut may take in whole ones after it, but never the last (C12).
+    groups = emitter.group(x.shape, lambda i, j: is_whole[j] and (j < len(x.shape) - 1 or all(is_whole[: i + 1])))
+    begin = [node.attribute.origin[g[0]] * math.prod(x.shape[axis] for axis in g[1:]) if g else 0 for g in groups]
     if begin[-1]:  # Only a vector is cut there, and it goes on the channel axis (C12).
         value = emitter.shaped(x, (1, x.size, 1, 1))
         return emitter.op("slice_by_size", x=value, begin=[0, begin[-1], 0, 0], size=(1, node.size, 1, 1))

@@ -36,6 +36,9 @@ def other_axis(axis: int) -> int:
 
 
 def contraction_length(node: Node) -> int:
+    """The terms in each element of a product of any kind."""
+    if node.op is not MATMUL and node.op.cost.flop:
+        return node.op.cost.flop(node) // (2 * node.size)
     return node.operands[0].shape[node.attribute.summed_axes[0]]
 
 

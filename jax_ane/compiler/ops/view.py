@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +55,10 @@ class View(Arithmetic):
             return moves.BROADCAST(node, zeros(missing))
         return moves.reshape(node, stored)
 
+    def stored(self, order: Sequence[int]) -> View:
+        """The same array, whose node has this order and broadcasts no more."""
+        return View(self.dense(order), self.shape, tuple(order))
+
     def apply(self, op: str, *others: Any) -> View:
         """An elementwise operation of this and other views or numbers, in the layout of the largest."""
         views = [self, *(x if isinstance(x, View) else self.full(x) for x in others)]
@@ -91,6 +95,21 @@ class View(Arithmetic):
             return self.embed(shape, dict(zip(old_axes, new_axes)))
         return View.of(moves.reshape(self.dense(), shape))
 
+    def split(self, axis: int, length: int) -> View:
+        """Makes two axes of one, of which the second has this length. No element moves."""
+        shape = self.with_axes(axis, axis + 1, self.shape[axis] // length, length)
+        order = [i + (i > axis) for i in self.order]
+        order.insert(order.index(axis) + 1, axis + 1)
+        return View(moves.reshape(self.dense(self.order), [shape[i] for i in order]), shape, tuple(order))
+
+    def merge(self, axis: int) -> View:
+        """Makes one axis of this and the next. Elements move only if the two are stored apart."""
+        stays = axis if self.shape[axis] > 1 else axis + 1
+        together = [j for i in self.order for j in ((axis, axis + 1) if i == stays else {i} - {axis, axis + 1})]
+        shape = self.with_axes(axis, axis + 2, self.shape[axis] * self.shape[axis + 1])
+        order = tuple(i - (i > axis) for i in together if i != axis + 1)
+        return View(moves.reshape(self.dense(together), [shape[i] for i in order]), shape, order)
+
     def with_axes(self, start: int, stop: int, *sizes: int) -> Shape:
         """The shape, with `sizes` in place of the axes from `start` up to `stop`."""
         return (*self.shape[:start], *sizes, *self.shape[stop:])
@@ -120,6 +139,14 @@ class View(Arithmetic):
         origin = [start if i == axis else 0 for i in order]
         size = [stop - start if i == axis else n for i, n in zip(order, node.shape)]
         return View(moves.cut(node, origin, size), shape, order)
+
+    def box(self, ranges: Mapping[int, range]) -> View:
+        """Slices several axes at once, in the order in which they are stored."""
+        kept = [ranges.get(axis, range(n)) for axis, n in enumerate(self.shape)]
+        uncut = [axis for axis in self.order if not kept[axis].start]
+        order = self.order_with_last(uncut[-1]) if uncut else self.order  # C12
+        node = moves.cut(self.dense(order), [kept[axis].start for axis in order], [len(kept[axis]) for axis in order])
+        return View(node, tuple(map(len, kept)), order)
 
 
 def concatenate(parts: Sequence[View], axis: int) -> View:

@@ -5,12 +5,14 @@ from functools import partial
 
 from jax_ane.compiler.ir.graph import Graph
 from jax_ane.compiler.passes.boundaries import reshape_on_host
+from jax_ane.compiler.passes.convolve import convolve
 from jax_ane.compiler.passes.expand import expand
 from jax_ane.compiler.passes.pad import pad
 from jax_ane.compiler.passes.peaks import report_peaks
 from jax_ane.compiler.passes.scale import scale
 from jax_ane.compiler.passes.share import share
 from jax_ane.compiler.passes.tile import tile
+from jax_ane.compiler.passes.widen import widen
 from jax_ane.native import mil
 
 Pass = Callable[[Graph], Graph]
@@ -20,9 +22,11 @@ def pipeline(chip: mil.Chip) -> list[Pass]:
     return [
         share,
         scale,
+        partial(convolve, chip=chip),
         expand,
         share,
         reshape_on_host,
+        partial(widen, max_extent=chip.max_extent),
         partial(tile, max_extent=chip.max_extent),
         partial(pad, chip=chip),
         report_peaks,

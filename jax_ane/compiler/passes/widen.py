@@ -1,0 +1,38 @@
+"""Inputs and results with a short last axis, such as 3x3 filters or pixels, whose surfaces would be padding (C5)."""
+
+import math
+from dataclasses import replace
+
+from jax_ane.compiler.ir.graph import Graph, Output, Result
+from jax_ane.compiler.ir.node import Node
+from jax_ane.compiler.ir.types import Shape, Type
+from jax_ane.compiler.ops.leaves import INPUT
+from jax_ane.compiler.ops.moves import reshape
+from jax_ane.compiler.ops.products import MATMUL
+from jax_ane.native import ROW_MULTIPLE
+
+_LEAST_PADDING = 1 << 15  # Elements. Less than this fits in the smallest surface anyway (C6).
+
+
+def widen(graph: Graph, max_extent: int) -> Graph:
+    """Merges their last axes, which costs the host nothing."""
+
+    def wide(shape: Shape) -> Shape:
+        while len(shape) > 2 and 2 * shape[-1] <= ROW_MULTIPLE and shape[-2] * shape[-1] <= max_extent:
+            if math.prod(shape[:-1]) * (ROW_MULTIPLE - shape[-1]) < _LEAST_PADDING:
+                break
+            shape = (*shape[:-2], shape[-2] * shape[-1])
+        return shape
+
+    def staged(node: Node, *_: Node) -> Node | None:
+        if node.op is not INPUT or any(isinstance(user, Node) and user.op is MATMUL for user in graph.users[node]):
+            return None
+        source = replace(node.attribute, type=Type(node.dtype, wide(node.shape)))
+        return reshape(INPUT(attribute=source).described_by(node.range_value), node.shape)
+
+    def drained(output: Output) -> Output:
+        node, role = output
+        return Output(reshape(node, wide(node.shape)), role) if isinstance(role, Result) else output
+
+    widened = graph.rewrite(staged)
+    return replace(widened, outputs=tuple(map(drained, widened.outputs)))

@@ -1,0 +1,86 @@
+"""Convolutions and pooling, against XLA's own."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import assert_close, spending
+from jax import lax
+
+import jax_ane as ane
+
+
+def with_gradients(fn, *args):
+    def both(*args):
+        y, pull_back = jax.vjp(fn, *args)
+        return y, pull_back(jnp.cos(jnp.arange(y.size, dtype=y.dtype)).reshape(y.shape))
+
+    return jax.jit(both)(*args)
+
+
+def assert_matches(fn, *args, reference=None, weight_grads="cpu"):
+    ours, spent = spending(with_gradients, ane.kernel(fn, weight_grads), *args)
+    assert_close(ours, with_gradients(reference or fn, *args), 3e-3)
+    assert (spent.dispatches - spent.retries, spent.fallbacks) == (2, 0)
+    return spent
+
+
+def random_convolution(seed):
+    """A function of filters and an image, with every parameter and layout drawn at random, a twin, and arguments."""
+    rng = np.random.default_rng(seed)
+    rank, groups = rng.choice([1, 2, 2]), int(rng.choice([1, 1, 1, 2, 3]))
+    draw = lambda *choices: [int(n) for n in rng.choice(choices, rank)]
+    while True:
+        space, window, strides = draw(1, 4, 7, 10), draw(1, 2, 3, 3, 5), draw(1, 1, 2, 3)
+        lhs_dilation, rhs_dilation = draw(1, 1, 1, 2, 3), draw(1, 1, 1, 2)
+        padding = list(zip(draw(-1, 0, 1, 1, 3), draw(-1, 0, 1, 1, 4)))
+        dilated = (np.array(space) - 1) * lhs_dilation + 1 + np.sum(padding, 1)
+        if np.all(dilated >= (np.array(window) - 1) * rhs_dilation + 1):
+            break
+    batch, inputs, outputs = (int(rng.choice(choices)) for choices in ([1, 2, 3], [1, 1, 3, 32, 35], [1, 2, 5, 32]))
+    counts = {str(rng.choice(["feature_group_count"] * 3 + ["batch_group_count"])): groups}
+    image = [batch * counts.get("batch_group_count", 1), inputs * counts.get("feature_group_count", 1), *space]
+    specs = [tuple(map(int, rng.permutation(rank + 2))) for _ in range(3)]
+    x, w = (
+        rng.standard_normal(shape, np.float32).transpose(np.argsort(spec))
+        for shape, spec in zip((image, [outputs * groups, inputs, *window]), specs)
+    )
+    numbers = lax.ConvDimensionNumbers(*specs)
+    convolve = functools.partial(
+        lax.conv_general_dilated, rhs_dilation=rhs_dilation, dimension_numbers=numbers, **counts
+    )
+
+    def padded_first(w, x):
+        """With negative padding and groups, XLA's own convolution reads into the next image (jaxlib 0.10.2)."""
+        amounts = [(0, 0, 0)] * 2 + [(*ends, n - 1) for ends, n in zip(padding, lhs_dilation)]
+        return convolve(lax.pad(x, 0.0, [amounts[i] for i in np.argsort(specs[0])]), w, strides, "VALID")
+
+    return lambda w, x: convolve(x, w, strides, padding, lhs_dilation), padded_first, (w, x)
+
+
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(i, marks=pytest.mark.slow) for i in range(6, 30))])
+def test_any_convolution_and_both_its_gradients(seed):
+    fn, twin, args = random_convolution(seed)
+    weight_grads = ("cpu", "ane")[seed % 2]
+    spent = assert_matches(fn, *args, reference=twin, weight_grads=weight_grads)
+    assert (spent.weight_grad_calls > 0) == (weight_grads == "cpu")
+
+
+def random_pooling(seed):
+    rng = np.random.default_rng(seed)
+    operation, start = [(lax.max, -jnp.inf), (lax.add, 0.0), (lax.min, jnp.inf)][seed % 3]
+    window, strides = ([1, *map(int, rng.integers(1, 5, 2)), 1] for _ in range(2))
+    padding = [tuple(map(int, rng.integers(0, n, 2))) for n in window]
+    order = rng.permutation(4)
+    x = rng.integers(-3, 3, (2, 7, 9, 5)).astype(np.float32).transpose(order)  # With many ties.
+    settings = ([values[axis] for axis in order] for values in (window, strides, padding))
+    pool = functools.partial(lambda *settings, x: lax.reduce_window(x, start, operation, *settings), *settings)
+    return lambda gain, x: pool(x=x * gain), (np.full_like(x, 0.5), x)
+
+
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(i, marks=pytest.mark.slow) for i in range(3, 12))])
+def test_any_pooling_and_its_gradient(seed):
+    fn, args = random_pooling(seed)
+    assert_matches(fn, *args)
