@@ -7,6 +7,7 @@ namespace ane {
 
 void BindBridge(nanobind::module_ module);
 void BindEmulator(nanobind::module_ module);
+void BindFrozen(nanobind::module_ module);
 void BindHardware(nanobind::module_ module);
 void BindMil(nanobind::module_ module);
 void BindPlan(nanobind::module_ module);

@@ -10,6 +10,7 @@
 #include "python/dispatcher.h"
 #include "runtime/calls.h"
 #include "runtime/filter_grad.h"
+#include "runtime/packed.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ane {
@@ -36,6 +37,8 @@ Array::Type TypeOf(ffi::DataType type) {
 
 Array Borrow(const ffi::AnyBuffer& buffer) {
   const auto shape = buffer.dimensions();
+  if (buffer.element_type() == ffi::U8)
+    return FromBlocks(buffer.untyped_data(), {shape.begin(), shape.end()});
   return {TypeOf(buffer.element_type()), buffer.untyped_data(), {shape.begin(), shape.end()}};
 }
 

@@ -11,7 +11,7 @@
 namespace ane {
 
 struct Array {
-  enum class Type { kF32, kF16, kBF16, kPred, kU32, kOther };
+  enum class Type { kF32, kF16, kBF16, kPred, kU32, kPacked4, kPacked8, kOther };
 
   Type type;
   void* data;
@@ -26,7 +26,8 @@ struct Array {
 
 // For messages: "f32[2,3], pred[4]".
 inline std::string Describe(std::span<const Array> buffers) {
-  static constexpr const char* kNames[] = {"f32", "f16", "bf16", "pred", "u32", "unsupported"};
+  static constexpr const char* kNames[] = {"f32", "f16",   "bf16",  "pred",
+                                           "u32", "4-bit", "8-bit", "unsupported"};
   std::string text;
   for (const Array& buffer : buffers) {
     if (!text.empty()) text += ", ";

@@ -8,6 +8,7 @@
 
 #include "runtime/evaluation.h"
 #include "runtime/loans.h"
+#include "runtime/packed.h"
 #include "runtime/rehearsal.h"
 
 namespace ane {
@@ -90,11 +91,15 @@ void ReportWide(Runtime& runtime, const Kernel& kernel, Outcome outcome) {
 }
 
 Ticket KeepTape(Runtime& runtime, RunId run, const Kernel& kernel, const std::shared_ptr<const Plan>& plan,
-                const Evaluation& forward) {
+                const PhaseCall& call, const Evaluation& forward) {
   Tape tape{kernel.key, plan, forward.ranges(), std::vector<SharedSurface>(plan->slots.size()),
             forward.baked()};
   const Phase& backward = plan->phases[1];
   for (int slot : backward.inputs) tape.slots[slot] = forward.slots()[slot];
+  for (const Transfer& transfer : call.phase.weights) {
+    if (!IsPacked(call.weights[transfer.buffer])) continue;  // Those are wide for one call at a time.
+    for (const Window& window : transfer.windows) tape.slots[window.slot] = nullptr;
+  }
   for (const Transfer& transfer : backward.results) {
     for (const Window& window : transfer.windows) tape.slots[window.slot] = forward.slots()[window.slot];
   }
@@ -112,7 +117,8 @@ void StageCall(Runtime& runtime, RunId run, const Layout& layout, Arrays operand
   const Array& weight = operands[0];
   CheckArray(weight, layout);
   CheckTicket(results[0]);
-  if (Loan::Find(weight.data)) return WriteTicket(0, results[0]);  // The kernel's own call binds it.
+  // The kernel's own call binds or widens these.
+  if (Loan::Find(weight.data) || IsPacked(weight)) return WriteTicket(0, results[0]);
 
   // Evicting first frees the surfaces of the weight's previous values for its new ones.
   const size_t size_bytes = LayoutBytes(layout, Format::kHalf);
@@ -124,7 +130,7 @@ void StageCall(Runtime& runtime, RunId run, const Layout& layout, Arrays operand
 
 void ForwardCall(Runtime& runtime, RunId run, const Kernel& kernel, Arrays operands, Arrays results) {
   const std::shared_ptr<const Plan> plan = runtime.PlanFor(kernel.key, kernel.plan);
-  const bool taped = plan->phases.size() == 2;
+  const bool taped = plan->phases.size() == 2 && results.size() > plan->phases[0].results.size();
   CheckCount("operands", operands, CountForwardOperands(*plan));
   CheckCount("results", results, plan->phases[0].results.size() + taped);
   std::vector<Ticket> tickets;
@@ -133,13 +139,14 @@ void ForwardCall(Runtime& runtime, RunId run, const Kernel& kernel, Arrays opera
   CheckResults(*plan, call.phase, call.results, /*allow_half=*/false);
   if (taped) CheckTicket(results.back());
 
+  runtime.pool().NoteRun(run);
   Ticket tape = 0;
   Evaluation evaluation(runtime, *plan, Format::kHalf);
   if (const Outcome outcome = evaluation.Run(call); outcome != Outcome::kDone) {
     ReportWide(runtime, kernel, outcome);
     Evaluation(runtime, *plan, Format::kWide).Run(call);
   } else if (taped) {
-    tape = KeepTape(runtime, run, kernel, plan, evaluation);
+    tape = KeepTape(runtime, run, kernel, plan, call, evaluation);
   }
   if (taped) WriteTicket(tape, results.back());
 }
@@ -163,13 +170,14 @@ void BackwardCall(Runtime& runtime, const Kernel& kernel, Arrays operands, Array
     throw std::invalid_argument("expected an f32 factor for each result, got " + Describe({&factors, 1}));
   }
 
-  const std::shared_ptr<const Tape> tape = runtime.tapes().Take(ReadTicket(operands[tape_index]));
+  const Ticket ticket = ReadTicket(operands[tape_index]);
+  const std::shared_ptr<const Tape> tape = runtime.tapes().Take(ticket);
   std::optional<Evaluation> evaluation;
   Outcome outcome = Outcome::kDone;
   if (tape && tape->key == kernel.key) {
-    evaluation.emplace(runtime, *tape);
+    evaluation.emplace(runtime, *tape).RestoreWeights(forward, phase);
   } else {
-    ++runtime.stats().recomputes;
+    if (ticket != kNoTape) ++runtime.stats().recomputes;
     outcome = evaluation.emplace(runtime, *plan, Format::kHalf).Run(forward);
   }
   if (outcome == Outcome::kDone) outcome = evaluation->Run(backward);

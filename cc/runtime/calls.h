@@ -16,6 +16,8 @@ struct Kernel {
   std::string plan, forward_mil, backward_mil;
 };
 
+constexpr Ticket kNoTape = 1;
+
 using Arrays = std::span<const Array>;
 
 // Operands: a weight. Results: a ticket, u32[2], for its values in that layout.
@@ -23,6 +25,7 @@ void StageCall(Runtime& runtime, RunId run, const Layout& layout, Arrays operand
 
 // Operands: the forward phase's operands, its weights, and a ticket for each weight.
 // Results: the phase's results in float32 and, if the plan has a backward phase, a ticket for the tape.
+// Without that result the tape is not kept, and kNoTape tells the backward call to make it again.
 void ForwardCall(Runtime& runtime, RunId run, const Kernel& kernel, Arrays operands, Arrays results);
 
 // Operands: those of the forward call, the tape's ticket, and the backward phase's operands.

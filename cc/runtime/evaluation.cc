@@ -83,8 +83,13 @@ SharedWeight StageWeight(Runtime& runtime, const Array& weight, const Layout& la
                          "give its last two axes multiples of 32, and use it without reshaping");
     return Convert(runtime, weight, layout, Baking::kNone);  // Its values change, pinned or not.
   }
-  return runtime.residents().Get(weight, layout,
-                                 [&](Baking baking) { return Convert(runtime, weight, layout, baking); });
+  const auto announce = [&] {
+    runtime.AnnounceOnce(
+        "home", "a kernel cannot read a frozen " + Describe({&weight, 1}) +
+                    " where it lies, so it is staged for each use; docs/memory.md says which can be");
+  };
+  return runtime.residents().Get(
+      weight, layout, [&](Baking baking) { return Convert(runtime, weight, layout, baking); }, announce);
 }
 
 Evaluation::Evaluation(Runtime& runtime, const Plan& plan, Format format)
@@ -124,6 +129,19 @@ Outcome Evaluation::Run(const PhaseCall& call) {
     if (verdict == Ranges::Verdict::kAccept) return Outcome::kDone;
     if (verdict == Ranges::Verdict::kOutOfRange) return Outcome::kOutOfRange;
   }
+}
+
+void Evaluation::RestoreWeights(const PhaseCall& forward, const Phase& backward) {
+  std::vector<Input> inputs;
+  for (const Transfer& transfer : forward.phase.weights) {
+    const auto is_missing = [&](const Window& window) {
+      return !slots_[window.slot] && std::ranges::count(backward.inputs, window.slot) > 0;
+    };
+    if (std::ranges::none_of(transfer.windows, is_missing)) continue;
+    inputs.push_back(
+        {transfer, forward.weights[transfer.buffer], runtime_.stats().weight_bytes_staged, 0, std::nullopt});
+  }
+  FillInputs(inputs);
 }
 
 // Lists the phase's inputs. For the device it also measures them, and returns false if one is not finite.

@@ -45,6 +45,8 @@ class Evaluation {
 
   // In Format::kWide the outcome is always kDone. After any other, the results hold nothing of use.
   Outcome Run(const PhaseCall& call);
+  // Stages once more those weights of the forward phase that its tape has left out.
+  void RestoreWeights(const PhaseCall& forward, const Phase& backward);
 
   const Ranges& ranges() const { return ranges_; }
   const std::vector<SharedSurface>& slots() const { return slots_; }

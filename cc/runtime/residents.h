@@ -38,18 +38,24 @@ class Residents {
   // Pins nest: the surfaces go with an address's last one, and the strongest baking holds. With `size_bytes`,
   // an equal copy counts as the same weight; jit makes one of each array that it closes over.
   void Pin(const void* address, Baking baking, size_t size_bytes);
+  // Pins the dense float16 values that lie at `address` in `home`, followed by zeros. The surface lasts until
+  // the last pin goes, and is itself the staged weight wherever a kernel wants these very bytes.
+  void Adopt(const void* address, SharedSurface home);
   void Unpin(const void* address, Baking baking);
   size_t StagedBytes(const void* address);
 
-  // Returns what `stage` returns, which for a pinned weight it calls only once for each layout.
+  // Returns what `stage` returns, which for a pinned weight it calls only once for each layout. A large
+  // weight that has a home gets no lasting copy, and `on_restaging` is told so.
   SharedWeight Get(const Array& weight, const Layout& layout,
-                   const std::function<SharedWeight(Baking)>& stage);
+                   const std::function<SharedWeight(Baking)>& stage,
+                   const std::function<void()>& on_restaging);
 
  private:
   struct Entry {
     size_t size_bytes = 0;  // Guarded by `mutex_`.
     std::mutex mutex;       // Held while staging. Guards the rest.
     std::multiset<Baking> pins;
+    SharedSurface home;
     std::vector<std::pair<Array::Type, SharedWeight>> staged;
   };
 

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <list>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <utility>
 
 #include "device/device.h"
@@ -16,6 +18,7 @@ using SharedSurface = std::shared_ptr<Surface>;
 // Reuses surfaces by size: a new one costs a system call, and a fault for each page. Thread-safe.
 //
 // The pool grows only a little beyond the most that was ever in use at once, however many sizes come and go.
+// A surface that has lain idle for some runs goes back to the system.
 class SurfacePool {
  public:
   SurfacePool(Device& device, size_t max_idle_bytes, Counter& live_surfaces)
@@ -25,10 +28,13 @@ class SurfacePool {
   // The contents are unspecified. The surface returns to the pool with its last owner, and must not outlive
   // it.
   SharedSurface Take(size_t size_bytes);
+  // Says which execution of an XLA program is at work. These are the pool's clock.
+  void NoteRun(int64_t run);
 
  private:
   struct Idle {
     size_t size_bytes;
+    int64_t since;  // In runs.
     std::unique_ptr<Surface> surface;
   };
 
@@ -42,6 +48,11 @@ class SurfacePool {
   std::mutex mutex_;
   std::list<Idle> idle_;  // Most recently used first.
   size_t idle_bytes_ = 0, used_bytes_ = 0, peak_used_bytes_ = 0;
+  int64_t latest_run_ = 0, runs_ = 0;
+  // How many runs a surface may lie idle. It doubles when a size that has expired turns out to be needed, so
+  // a loop of any length soon stops allocating.
+  int64_t patience_ = 16;
+  std::set<size_t> expired_sizes_;
 };
 
 }  // namespace ane

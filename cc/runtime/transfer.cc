@@ -10,6 +10,7 @@
 #include "base/half.h"
 #include "base/parallel.h"
 #include "device/device.h"
+#include "runtime/packed.h"
 
 namespace ane {
 namespace {
@@ -78,6 +79,8 @@ const float* Widen(const Array& from, const Row& row, std::vector<float>& scratc
   scratch.resize(row.count);
   if (from.type == Array::Type::kF16) {
     HalfToFloat(from.as<Half>() + row.index, scratch.data(), row.count);
+  } else if (IsPacked(from)) {
+    Unpack(from, row.index, row.count, scratch.data());
   } else if (from.type == Array::Type::kBF16) {
     std::transform(from.as<uint16_t>() + row.index, from.as<uint16_t>() + row.index + row.count,
                    scratch.data(), [](uint32_t bits) { return std::bit_cast<float>(bits << 16); });

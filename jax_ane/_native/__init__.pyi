@@ -1,6 +1,8 @@
 import enum
 from typing import Any
 
+import numpy as np
+
 from jax_ane._native.emulator import Arithmetic
 
 jaxlib_version: str  # Whose headers the extension was built with.
@@ -43,6 +45,9 @@ class Baking(enum.Enum):
     none = 0
     float16 = 1
     int8 = 2
+
+def in_surface(matrix: np.ndarray) -> np.ndarray:
+    """Copies float16 values, given as uint16, into a surface that is pinned for as long as the result lives."""
 
 def pin_weights(addresses: list[int], baking: Baking, sizes: list[int]) -> None: ...
 def unpin_weights(addresses: list[int], baking: Baking) -> None: ...

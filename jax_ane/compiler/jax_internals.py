@@ -9,6 +9,7 @@ from jax_ane import native  # noqa: F401
 
 # isort: split
 import jax
+import jax.ad_checkpoint
 from jax.core import ShapedArray, Tracer, eval_context
 from jax.extend import source_info_util
 from jax.extend.core import Literal, Primitive, jaxprs_in_params
@@ -26,6 +27,7 @@ __all__ = [
     "mapped_copies",
     "mlir",
     "open_jaxpr",
+    "register_checkpoint_rule",
     "register_dce_rule",
     "scan_counts",
     "scope_names",
@@ -47,6 +49,23 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
 def register_dce_rule(primitive: Primitive, rule: Callable[[list[bool], Any], tuple[list[bool], Any]]) -> None:
     """`rule(used_outputs, eqn)`. Newer versions of JAX pass more between the two."""
     partial_eval.dce_rules[primitive] = lambda used, *others: rule(used, others[-1])
+
+
+def register_checkpoint_rule(primitive: Primitive, rule: Callable[[dict], tuple[dict, dict]]) -> None:
+    """`rule(params)` gives those of the first and of the second evaluation of a call that `jax.checkpoint` repeats."""
+
+    def split(is_saved: Callable[..., Any], unknown: Any, at_hand: Any, eqn: Any) -> tuple:
+        residuals = [x for x, is_at_hand in zip(eqn.invars, at_hand) if not is_at_hand]
+        every, none = [True] * len(eqn.outvars), [False] * len(eqn.outvars)
+        if any(unknown):
+            return None, eqn, every, every, residuals
+        verdict = is_saved(primitive, *(x.aval for x in eqn.invars), **eqn.params)
+        if verdict is True or verdict is jax.ad_checkpoint.Saveable:
+            return eqn, None, none, none, []
+        first, second = rule(eqn.params)
+        return eqn.replace(params=first), eqn.replace(params=second), none, every, residuals
+
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = split
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

@@ -4,6 +4,7 @@ A ticket names something that the runtime keeps in surfaces: a staged weight, or
 call also receives the arrays behind its tickets, so a ticket that has expired costs time and nothing else.
 """
 
+import enum
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -26,7 +27,18 @@ from jax_ane.compiler.frontend.notices import FAULT, PlacementWarning, tell_once
 
 _TICKET = jax.ShapeDtypeStruct((2,), jnp.uint32)
 _NO_TICKET = np.zeros(2, np.uint32)
-_STAGED_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.bool_)
+_NO_TAPE = np.array([1, 0], np.uint32)  # kNoTape in cc/runtime/calls.h.
+_STAGED_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.bool_, jnp.uint8)  # The bytes are packed weights.
+
+
+class Tape(enum.Enum):
+    """What becomes of a forward call's tape. Where it is not kept, the backward call makes it again by itself."""
+
+    KEPT = enum.auto()
+    DROPPED = enum.auto()  # In the first pass through a `jax.checkpoint`.
+    # In the second pass. XLA is free to run that long before the backward calls, so it too keeps no tape, unless
+    # `recompute.py` has put it in its place.
+    REPEATED = enum.auto()
 
 
 def compiled(kernel: Kernel) -> Compiled:
@@ -111,11 +123,15 @@ def _stageable(x: Any) -> Any:
 
 stage_p = define(
     "ane_stage",
-    lambda w, layout: [ffi("jax_ane_stage", _TICKET, [_stageable(w)], layout=layout)],
+    lambda w, layout: [ffi("jax_ane_stage", _TICKET, [_stageable(w)], layout=layout) if layout else _NO_TICKET],
     lambda w, layout: [like(w, _TICKET.shape, _TICKET.dtype)],
     # Mapped weights have another layout, and the kernel's own call stages them.
     lambda size, args, mapped, layout: ([_NO_TICKET], [None]),
 )
+
+
+# Under `jax.checkpoint` each call stages its own weights, so that they are in surfaces for no longer than that.
+jax_internals.register_checkpoint_rule(stage_p, lambda _: ({"layout": None},) * 2)
 
 
 def stage(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
@@ -134,16 +150,17 @@ def _forward_call(kernel: Kernel, args: Sequence[Any]) -> tuple[list[Any], dict[
     return operands, {"key": result.key, "name": kernel.name, "plan": result.plan, "forward_mil": program.mil}
 
 
-def _forward(*args: Any, kernel: Kernel) -> list[Any]:
+def _forward(*args: Any, kernel: Kernel, tape: Tape = Tape.KEPT) -> list[Any]:
+    is_taped = bool(kernel.is_tap) and tape is Tape.KEPT
     operands, attributes = _forward_call(kernel, args)
     outputs = kernel.function.outputs[: kernel.num_outputs]
-    types = [jax.ShapeDtypeStruct(y.shape, jnp.float32) for y in outputs] + [_TICKET] * bool(kernel.is_tap)
+    types = [jax.ShapeDtypeStruct(y.shape, jnp.float32) for y in outputs] + [_TICKET] * is_taped
     results = ffi("jax_ane_forward", types, operands, **attributes)
-    tape = results[-1] if kernel.is_tap else jnp.asarray(_NO_TICKET)
-    return [x.astype(y.aval.dtype) for x, y in zip(results, outputs)] + [tape]
+    ticket = results[-1] if is_taped else jnp.asarray(_NO_TICKET if tape is Tape.KEPT else _NO_TAPE)
+    return [x.astype(y.aval.dtype) for x, y in zip(results, outputs)] + [ticket]
 
 
-def _forward_avals(*_: Any, kernel: Kernel) -> list[Any]:
+def _forward_avals(*_: Any, kernel: Kernel, **__: Any) -> list[Any]:
     compiled(kernel)  # Whatever cannot be lowered is reported while tracing.
     avals = [y.aval for y in kernel.function.outputs[: kernel.num_outputs]]
     return [*avals, like(avals[0], _TICKET.shape, _TICKET.dtype)]
@@ -165,10 +182,12 @@ def one_by_one(call: Callable[..., Any], args: list[Any], mapped: tuple[bool, ..
     return jax.lax.map(lambda rows: call(*with_changed(args, mapped, rows)), list(compress(args, mapped)))
 
 
-def _batch_forward(size: int, args: list[Any], mapped: tuple[bool, ...], kernel: Kernel) -> tuple[list, list]:
+def _batch_forward(
+    size: int, args: list[Any], mapped: tuple[bool, ...], kernel: Kernel, **params: Any
+) -> tuple[list, list]:
     out_axes = [0] * kernel.num_outputs + [None]
     if _can_map(kernel, mapped, size):
-        return forward_p.bind(*args, kernel=_map_kernel(kernel, mapped, size)), out_axes
+        return forward_p.bind(*args, kernel=_map_kernel(kernel, mapped, size), **params), out_axes
     without_tape = lambda *row: forward_p.bind(*row, kernel=kernel.forward_only())[:-1]
     return [*one_by_one(without_tape, args, mapped), _NO_TICKET], out_axes
 
@@ -180,11 +199,19 @@ forward_p = define("ane_forward", _forward, _forward_avals, _batch_forward)
 def _drop_unused_tape(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
     if not any(used):
         return [False] * len(eqn.invars), None
-    kernel = eqn.params["kernel"]
-    return [True] * len(eqn.invars), eqn if used[-1] else eqn.replace(params={"kernel": kernel.forward_only()})
+    if used[-1] or "tape" in eqn.params:  # Both passes through a checkpoint run one program, to the same bits.
+        return [True] * len(eqn.invars), eqn
+    return [True] * len(eqn.invars), eqn.replace(params=eqn.params | {"kernel": eqn.params["kernel"].forward_only()})
+
+
+def _under_checkpoint(params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What an inner checkpoint has dropped stays so when an outer one repeats it."""
+    second = Tape.DROPPED if params.get("tape") is Tape.DROPPED else Tape.REPEATED
+    return params | {"tape": Tape.DROPPED}, params | {"tape": second}
 
 
 jax_internals.register_dce_rule(forward_p, _drop_unused_tape)
+jax_internals.register_checkpoint_rule(forward_p, _under_checkpoint)
 
 
 def _first_cotangent(kernel: Kernel) -> int:

@@ -15,6 +15,7 @@ from jax_ane.compiler import jax_internals
 from jax_ane.compiler.frontend.function import Call, Expr, Function, Values, flatten, prune
 from jax_ane.transforms import calls
 from jax_ane.transforms.accumulation import adding_in_place
+from jax_ane.transforms.recompute import is_second_pass
 
 Evaluate = Callable[..., list[Any]]  # Runs a function on its arguments, with its dW products scheduled.
 
@@ -26,7 +27,7 @@ class _Halves(NamedTuple):
 
 def run_scan(call: Call, values: Values, evaluate: Evaluate) -> None:
     (body, captured), (num_consts, num_carry) = flatten(call.params["jaxpr"]), jax_internals.scan_counts(call.params)
-    if not any(c.primitive in (calls.stage_p, calls.weight_grad_p) for c in body.calls):
+    if not any(c.primitive in (calls.stage_p, calls.weight_grad_p) or is_second_pass(c) for c in body.calls):
         return values.run(call)
     operands = [values[x] for x in call.operands]
     carry, xs = operands[num_consts:][:num_carry], operands[num_consts + num_carry :]

@@ -10,22 +10,30 @@ import numpy as np
 from jax_ane import native
 from jax_ane.compiler import jax_internals
 from jax_ane.native import extension
+from jax_ane.transforms.compact import Compact, compact
 
 
 class Resident:
-    """Keeps frozen weights in their surfaces until it is closed or collected. `ane.resident` makes one."""
+    """Keeps frozen weights in their surfaces until it is closed or collected. `ane.resident` makes one.
 
-    def __init__(self, params: Any, baking: extension.Baking, is_internal: bool = False) -> None:
-        """An internal handle never warns."""
+    Attributes:
+      params: the weights to pass to jitted functions: those that were given, or with `bits` their compact copies.
+    """
+
+    def __init__(
+        self, params: Any, baking: extension.Baking, is_internal: bool = False, is_needed: bool = True
+    ) -> None:
+        """A handle that is internal, or that its weights do not need, never warns of having had no effect."""
         native.register()
         leaves = jax.tree.leaves_with_path(params)
         views = [view for path, leaf in leaves for view in _hold(f"params{jax.tree_util.keystr(path)}", leaf)]
-        self._views, self._baking = views, baking
+        self.params, self._views, self._baking = params, views, baking
+        self._may_warn = is_needed and not is_internal
         self._staged_before = native.stats().weight_bytes_staged
         # Baking again costs far more than comparing, so baked weights are also known by their values.
         by_value = is_internal or baking != extension.Baking.none
         extension.pin_weights(_addresses(views), baking, [view.nbytes * by_value for view in views])
-        self._release = weakref.finalize(self, _unpin if is_internal else _abandon, views, baking)
+        self._release = weakref.finalize(self, _abandon if self._may_warn else _unpin, views, baking)
         self._release.atexit = False
 
     @property
@@ -39,7 +47,7 @@ class Resident:
             return
         missed = self._views and not self.staged_bytes and native.stats().weight_bytes_staged > self._staged_before
         _unpin(self._views, self._baking)
-        if missed:
+        if missed and self._may_warn:
             warnings.warn(
                 "ane.resident had no effect: kernels staged weights, but never these arrays. Pass them to the jitted "
                 "function as arguments, and to its kernels unchanged; jit copies the arrays that it closes over.",
@@ -53,7 +61,7 @@ class Resident:
         self.close()
 
 
-def resident(params: Any, *, bake: bool = False) -> Resident:
+def resident(params: Any, *, bake: bool = False, bits: int | None = None) -> Resident:
     """Declares weights frozen, so that they are converted for the device once and not in every jitted step.
 
         with ane.resident(base):
@@ -67,11 +75,25 @@ def resident(params: Any, *, bake: bool = False) -> Resident:
       params: a pytree of `jax.Array`s on the CPU, to be passed to jitted functions as arguments.
       bake: also compile them into the programs that use them, as constants. Every layer then needs programs of its own,
         and results change by float16 rounding. Past 80 programs, the rest stream their weights, with a notice.
+      bits: 16, 8 or 4 makes a copy of each matrix that exists once, in so many bits, and leaves it in the handle's
+        `params`. Use those, and drop the originals. The leaves may then be NumPy arrays, and are read one at a time.
+        The copies last without the handle. With fewer than 16 bits they are quantized, and results do change.
 
     Returns:
       A handle, which is also a context manager. Keep it: the surfaces last until it is closed or collected.
     """
-    return Resident(params, extension.Baking.float16 if bake else extension.Baking.none)
+    if bits not in (None, 16, 8, 4):
+        raise ValueError(f"resident: bits must be 16, 8 or 4, not {bits!r}.")
+    if bake and bits in (8, 4):
+        raise ValueError("resident: baked weights are widened for good, so bake=True needs bits=16.")
+    if bits:
+        params = jax.tree.map(lambda leaf: compact(leaf, bits), params, is_leaf=_is_compact)
+    is_needed = not bits and not any(map(_is_compact, jax.tree.leaves(params, is_leaf=_is_compact)))
+    return Resident(params, extension.Baking.float16 if bake else extension.Baking.none, is_needed=is_needed)
+
+
+def _is_compact(node: Any) -> bool:
+    return isinstance(node, Compact)
 
 
 def _hold(name: str, leaf: Any) -> list[np.ndarray]:

@@ -17,6 +17,7 @@ from jax_ane.transforms.derivatives import Passes, perturbed_among, reverse_jvp
 from jax_ane.transforms.filter_gradients import filter_grad_p
 from jax_ane.transforms.joins import join_p
 from jax_ane.transforms.loops import run_scan
+from jax_ane.transforms.recompute import is_second_pass, run_second_pass, with_checkpoints_opened
 from jax_ane.transforms.region import region_p
 
 _LEAST_LAG = 32  # How many products may fall behind the device: this, or a third of them. Their operands take memory.
@@ -26,7 +27,8 @@ _AWAITS_PRODUCTS = (region_p, join_p, calls.forward_p, calls.backward_p, *_PRODU
 
 def run_scheduled(function: Function, args: Sequence[Any]) -> list[Any]:
     """Evaluates the function. If it is differentiated later, its backward pass is scheduled too."""
-    if any(call.primitive is region_p for call in function.calls) and not any(c.has_effects for c in function.calls):
+    has_regions = any(call.primitive is region_p for call in with_checkpoints_opened(function))
+    if has_regions and not any(call.has_effects for call in function.calls):
         return scope_p.bind(*args, function=function)
     return evaluate(function, *args)
 
@@ -75,6 +77,8 @@ def _is_joined(function: Function, product: Call) -> bool:
 
 
 def _run(call: Call, values: Values) -> None:
+    if is_second_pass(call):
+        return run_second_pass(call, values, evaluate)
     if call.op == "scan":
         return run_scan(call, values, evaluate)
     return values.run(call)

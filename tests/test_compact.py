@@ -1,0 +1,78 @@
+"""Frozen weights that exist once: `ane.resident(params, bits=...)`."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_ane as ane
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(32, 64)).astype(np.float32)
+W = {"up": RNG.normal(size=(64, 128)) / 8, "down": RNG.normal(size=(128, 64)) / 8, "gain": np.ones(64)}
+W = jax.tree.map(np.float32, W)
+
+
+def mlp(w, x):
+    return jax.nn.silu((x * w["gain"]) @ w["up"]) @ w["down"]
+
+
+def with_gradient(fn):
+    return jax.jit(jax.value_and_grad(lambda w, x: jnp.sum(fn(w, x) ** 2), 1))
+
+
+@pytest.mark.parametrize("place", [ane.kernel, ane.offload])
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_kernels_compute_with_the_values_that_plain_jax_sees(bits, place):
+    compact = ane.resident(W, bits=bits).params
+    widened = {name: np.asarray(w) for name, w in compact.items()}
+    step = with_gradient(place(mlp))
+    for ours, expected in zip(step(compact, X), with_gradient(mlp)(widened, X)):
+        assert np.linalg.norm(ours - expected) < 5e-3 * np.linalg.norm(expected)
+    assert "f32[64,128]" not in step.lower(compact, X).compile().as_text()
+
+
+def test_at_16_bits_the_array_is_the_surface():
+    w, product = ane.resident(W["up"], bits=16).params, jax.jit(lambda w, x: ane.kernel(lambda w, x: x @ w)(w, x))
+    before = ane.stats()
+    result = product(w, X).block_until_ready()
+    assert (ane.stats() - before).weight_bytes_staged == 0
+    np.testing.assert_array_equal(result, ane.matmul(X, W["up"]))
+    np.testing.assert_array_equal(ane.matmul(X, w), result)
+
+
+@pytest.mark.parametrize(("bits", "stored_bits", "error"), [(16, 16, 3e-4), (8, 8.5, 6e-3), (4, 4.5, 0.09)])
+def test_size_and_rounding(bits, stored_bits, error):
+    """A group of 64 normal values spans about 4.7 deviations, and a uniform grid errs by its step over sqrt(12)."""
+    for original in (W["up"], W["down"].T):
+        w = ane.resident(original, bits=bits).params
+        assert sum(x.nbytes for x in jax.tree.leaves(w)) * 8 == stored_bits * original.size
+        assert np.linalg.norm(np.asarray(w) - original) < error * np.linalg.norm(original)
+        np.testing.assert_allclose(w[np.array([3, 1])], np.asarray(w)[[3, 1]], atol=1e-6)
+
+
+@pytest.mark.parametrize("bits", [16, 4])
+@pytest.mark.parametrize("factor", [0, 1e-9, 1e9, np.nan])
+def test_values_that_float16_would_lose_are_kept(bits, factor):
+    original = W["up"] * np.float32(factor)
+    np.testing.assert_array_equal(np.asarray(ane.resident([original], bits=bits).params[0]), original)
+
+
+def test_a_new_matrix_at_an_old_address_has_its_own_values():
+    product = jax.jit(ane.matmul)
+    for scale in (1, 2, 4, -1):
+        w = ane.resident(W["up"] * scale, bits=16).params
+        np.testing.assert_allclose(product(X, w), X @ W["up"] * scale, atol=2e-2)
+        del w
+        gc.collect()
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="16, 8 or 4"):
+        ane.resident(W, bits=3)
+    with pytest.raises(ValueError, match="needs bits=16"):
+        ane.resident(W, bits=4, bake=True)
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda w: ane.resident(w, bits=16).params)(W)
