@@ -84,3 +84,29 @@ def random_pooling(seed):
 def test_any_pooling_and_its_gradient(seed):
     fn, args = random_pooling(seed)
     assert_matches(fn, *args)
+
+
+def fast_variance(x, axes):
+    return jnp.maximum(0, jnp.mean(x * x, axes) - jnp.square(jnp.mean(x, axes)))
+
+
+def repeated_group_norm(x):
+    groups = x.reshape(*x.shape[:3], 2, 4)
+    spread = lambda statistic: jnp.repeat(statistic, 4, 1)[:, None, None]
+    return (x - spread(groups.mean((1, 2, 4)))) * lax.rsqrt(spread(fast_variance(groups, (1, 2, 4))) + 1e-5)
+
+
+NORMS = {
+    "batch": lambda x: (x - x.mean((0, 1, 2))) * lax.rsqrt(fast_variance(x, (0, 1, 2)) + 1e-5),
+    "instance": lambda x: (x - x.mean((1, 2), keepdims=True)) / jnp.sqrt(x.var((1, 2), keepdims=True) + 1e-5),
+    "group": repeated_group_norm,
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_normalization_with_a_large_mean_and_dead_channels(name):
+    """The squares of these would overflow or cancel in float16, and the dead channels' variance would underflow."""
+    x = np.random.default_rng(0).integers(-8, 9, (2, 8, 8, 8)).astype(np.float32)
+    x = (x - x[:, ::-1] + 300) * (np.arange(8, dtype=np.float32) < 4)
+    fn = lambda gain, x: NORMS[name](x) * gain
+    assert_matches(fn, np.linspace(1, 2, 8, dtype=np.float32), x)

@@ -4,6 +4,7 @@ Each has a plain definition, which XLA runs when it is not on the device, and a 
 the backward pass.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,7 @@ def _define(name: str, plain: Callable[..., list[Any]], tangents: Callable[..., 
             results = primitive.bind(*args, **params)
             return results, [None] * len(results)
         shifted = {key: value + 1 if key == "axis" else value for key, value in params.items()}
+        shifted |= {"axes": tuple(axis + 1 for axis in params["axes"])} if "axes" in params else {}
         results = primitive.bind(jnp.moveaxis(args[0], axes[0], 0), **shifted)
         return results, [0] * len(results)
 
@@ -44,15 +46,15 @@ def _define(name: str, plain: Callable[..., list[Any]], tangents: Callable[..., 
     return primitive
 
 
-def _normalize(x: Any, axis: int, eps: float) -> list[Any]:
+def _normalize(x: Any, axes: tuple[int, ...], eps: float) -> list[Any]:
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    r = jax.lax.rsqrt(jnp.mean(wide * wide, axis, keepdims=True) + eps)
+    r = jax.lax.rsqrt(jnp.mean(wide * wide, axes, keepdims=True) + eps)
     return [(wide * r).astype(x.dtype), r.astype(x.dtype)]
 
 
-def _normalize_tangents(x: Any, dx: Any, y: Any, r: Any, axis: int, eps: float) -> list[Any]:
+def _normalize_tangents(x: Any, dx: Any, y: Any, r: Any, axes: tuple[int, ...], eps: float) -> list[Any]:
     scaled = dx * r
-    along = jnp.sum(y * (1 / x.shape[axis]) * scaled, axis, keepdims=True)
+    along = jnp.sum(y * (1 / math.prod(x.shape[axis] for axis in axes)) * scaled, axes, keepdims=True)
     return [scaled - y * along, -r * along]
 
 
@@ -74,7 +76,12 @@ def softmax(x: Any, axis: int) -> Any:
 
 def normalize(x: Any, axis: int, eps: float) -> Any:
     """`x * rsqrt(mean(x * x, axis) + eps)`."""
-    return normalize_p.bind(x, axis=axis, eps=eps)[0]
+    return normalize_p.bind(x, axes=(axis,), eps=eps)[0]
+
+
+def inverse_rms(x: Any, axes: tuple[int, ...], eps: float) -> Any:
+    """`rsqrt(mean(x * x, axes, keepdims=True) + eps)`."""
+    return normalize_p.bind(x, axes=axes, eps=eps)[1]
 
 
 def floor_mask(x: Any) -> Any:

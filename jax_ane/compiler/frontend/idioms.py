@@ -14,6 +14,7 @@ import numpy as np
 from jax_ane.compiler.frontend.composites import MASK_FLOOR, floor_mask, normalize, softmax
 from jax_ane.compiler.frontend.function import Expr, Function, Values, retrace
 from jax_ane.compiler.frontend.masks import find_masks
+from jax_ane.compiler.frontend.statistics import find_deviations
 
 Rewrite = Callable[[Values], Any]
 
@@ -29,6 +30,8 @@ def rewrite_idioms(function: Function) -> Function:
             if result.is_float and (found := _softmax(result) or _normalization(result) or _patches(result)):
                 rewrites[result] = found
     if rewrites:
+        function = _retrace(function, rewrites, set())
+    if rewrites := find_deviations(function):  # Those that no normalization of rows has taken.
         function = _retrace(function, rewrites, set())
     masks = find_masks(function)
     return _retrace(function, {}, masks) if masks else function

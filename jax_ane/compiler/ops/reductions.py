@@ -125,32 +125,32 @@ def _softmax(x: View, axis: int, max_extent: int, **_: Any) -> View:
     return View(SOFTMAX(x.dense(order, [axis])), x.shape, order)
 
 
-def _normalize(axis: int, x: Node, root_eps: Node) -> tuple[Node, Node]:
-    """Returns `x * r` and `r = rsqrt(mean(x * x, axis) + root_eps**2)`, squaring nothing above one."""
-    peak = MAXIMUM(magnitude(x, [axis]), root_eps)
+def _normalize(axes: Shape, x: Node, root_eps: Node) -> tuple[Node, Node]:
+    """Returns `x * r` and `r = rsqrt(mean(x * x, axes) + root_eps**2)`, squaring nothing above one."""
+    peak = MAXIMUM(magnitude(x, axes), root_eps)
     unit, floor = x / peak, root_eps / peak
-    r = RSQRT(REDUCE_MEAN(unit * unit, attribute=(axis,)) + floor * floor)
+    r = RSQRT(REDUCE_MEAN(unit * unit, attribute=axes) + floor * floor)
     return unit * r, r / peak
 
 
 NORMALIZE = Op(
     "normalize",
-    lambda axis, x, root_eps: Type(DType.F16, x.shape),
+    lambda axes, x, root_eps: Type(DType.F16, x.shape),
     growth.Normalization(gives_factor=False),
     expand=lambda *args: _normalize(*args)[0],
 )
 INVERSE_RMS = Op(
     "inverse_rms",
-    lambda axis, x, root_eps: Type(DType.F16, _reduced(x.shape, (axis,))),
+    lambda axes, x, root_eps: Type(DType.F16, _reduced(x.shape, axes)),
     growth.Normalization(gives_factor=True),
     expand=lambda *args: _normalize(*args)[1],
 )
 
 
 @rule("ane_normalize")
-def _rms_norm(x: View, axis: int, eps: float, **_: Any) -> Sequence[View]:
-    operands, stored_axis = (x.dense(x.order, [axis]), constant(math.sqrt(eps))), x.order.index(axis)
+def _rms_norm(x: View, axes: Shape, eps: float, **_: Any) -> Sequence[View]:
+    operands, stored_axes = (x.dense(x.order, axes), constant(math.sqrt(eps))), tuple(sorted(map(x.order.index, axes)))
     return [
-        View(NORMALIZE(*operands, attribute=stored_axis), x.shape, x.order),
-        View(INVERSE_RMS(*operands, attribute=stored_axis), x.with_axes(axis, axis + 1, 1), x.order),
+        View(NORMALIZE(*operands, attribute=stored_axes), x.shape, x.order),
+        View(INVERSE_RMS(*operands, attribute=stored_axes), _reduced(x.shape, axes), x.order),
     ]

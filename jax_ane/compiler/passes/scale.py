@@ -288,7 +288,8 @@ class _Rules(Scaler):
         result = _like(node, x, self.rescale(root_eps, x.exponent))
         if kind.gives_factor:
             return self.value(result, -x.exponent, Rule.POWER, [x], peak=-1, may_overflow=True)
-        return self.value(result, NATURAL, Rule.FIXED, [x], peak=max(2, math.sqrt(x.node.shape[node.attribute])))
+        count = math.prod(x.node.shape[axis] for axis in node.attribute)
+        return self.value(result, NATURAL, Rule.FIXED, [x], peak=max(2, math.sqrt(count)))
 
 
 def _like(node: Node, *operands: Scaled) -> Node:
