@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "SurfaceArray",
+    "audit",
     "device",
     "explain",
     "freeze",
@@ -12,6 +13,7 @@ __all__ = [
     "matmul",
     "models",
     "offload",
+    "on_cpu",
     "resident",
     "runtime",
     "schedule",
@@ -21,10 +23,11 @@ __all__ = [
 
 if TYPE_CHECKING:
     from jax_ane import models, runtime, testing
+    from jax_ane.inspection.audit import audit
     from jax_ane.inspection.explain import explain
     from jax_ane.native import device, stats
     from jax_ane.native.surface_array import SurfaceArray
-    from jax_ane.transforms.api import kernel, matmul, offload, schedule
+    from jax_ane.transforms.api import kernel, matmul, offload, on_cpu, schedule
     from jax_ane.transforms.freeze import freeze
     from jax_ane.transforms.resident import resident
 else:
@@ -32,11 +35,13 @@ else:
     _SUBMODULES = ("models", "runtime", "testing")
     _HOMES = {
         "SurfaceArray": "native.surface_array",
+        "audit": "inspection.audit",
         "device": "native",
         "explain": "inspection.explain",
         "freeze": "transforms.freeze",
         "kernel": "transforms.api",
         "offload": "transforms.api",
+        "on_cpu": "transforms.api",
         "schedule": "transforms.api",
         "matmul": "transforms.api",
         "resident": "transforms.resident",

@@ -12,12 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ane.inspection.distances import relative_errors
 from jax_ane.tables import Report, Table
 
 __all__ = ["GradientReport", "check_grads"]
-
-# A leaf this far below the whole gradient is rounding noise in float32 too: its true gradient is zero.
-_NEGLIGIBLE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -80,10 +78,7 @@ def check_grads(
     shapes, true_shapes = ({name: y.shape for name, y in v.items()} for v in (values, true_values))
     if shapes != true_shapes:
         raise AssertionError(f"The results have shapes {shapes}, but the reference's have {true_shapes}.")
-    whole = float(np.linalg.norm([_norm(grad) for grad in true_grads.values()]))
-    errors = {name: _error(y, true_values[name], 0) for name, y in values.items()}
-    errors |= {name: _error(grad, true_grads[name], whole) for name, grad in grads.items()}
-    report = GradientReport(errors, tolerance)
+    report = GradientReport(relative_errors(values, grads, true_values, true_grads), tolerance)
     if report.failures:
         raise AssertionError(str(report))
     return report
@@ -91,13 +86,3 @@ def check_grads(
 
 def _is_floating(x: Any) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
-
-
-def _norm(x: Any) -> float:
-    return float(np.linalg.norm(np.asarray(x, np.float64).ravel()))
-
-
-def _error(actual: Any, expected: Any, whole: float) -> float:
-    difference, size = _norm(np.asarray(actual, np.float64) - np.asarray(expected, np.float64)), _norm(expected)
-    size = size if size > _NEGLIGIBLE * whole else whole
-    return difference / size if size else (0.0 if difference == 0 else float("inf"))

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 
-from jax_ane.compiler.frontend.function import remember
+from jax_ane.compiler.frontend.function import ON_CPU, remember
 from jax_ane.compiler.frontend.partition import Request
 from jax_ane.compiler.frontend.placement import fuse_whole
 from jax_ane.compiler.ir.graph import UnsupportedError
@@ -83,7 +84,15 @@ def offload(fn: F, weight_grads: str | float = "cpu") -> F:
     Returns:
       A function with the same arguments and results, for use under `jit`, `grad`, `vmap` and `shard_map`.
     """
-    request = _request(fn, weight_grads, is_optional=True)
+    return offload_except(fn, frozenset(), weight_grads)
+
+
+def offload_request(fn: Callable[..., Any], weight_grads: str | float = "cpu") -> Request:
+    return _request(fn, weight_grads, is_optional=True)
+
+
+def offload_except(fn: F, left_out: frozenset[tuple[str, int]], weight_grads: str | float = "cpu") -> F:
+    request = replace(offload_request(fn, weight_grads), left_out=left_out)
 
     @functools.wraps(fn, updated=())
     def offloaded(*args: Any, **kwargs: Any) -> Any:
@@ -91,6 +100,19 @@ def offload(fn: F, weight_grads: str | float = "cpu") -> F:
         return traced.finish(run_offloaded(traced.function, traced.dependences, request, traced.arrays))
 
     return cast(F, offloaded)
+
+
+def on_cpu(fn: F) -> F:
+    """Inside `offload`, keeps all of `fn` and of its gradient with XLA, in its own precision. Elsewhere it is `fn`."""
+    if not callable(fn):
+        raise TypeError(f"on_cpu: expected a function, not {type(fn).__name__}. Write ane.on_cpu(fn)(*args).")
+
+    @functools.wraps(fn, updated=())
+    def pinned(*args: Any, **kwargs: Any) -> Any:
+        with jax.named_scope(ON_CPU):
+            return fn(*args, **kwargs)
+
+    return cast(F, pinned)
 
 
 def schedule(fn: F) -> F:

@@ -11,16 +11,19 @@ from jax_ane.compiler.frontend.cost import product_flop
 from jax_ane.compiler.frontend.dependence import Dependence
 from jax_ane.compiler.frontend.function import Call, Function, flatten, remember, retrace
 from jax_ane.compiler.frontend.idioms import rewrite_idioms
+from jax_ane.compiler.frontend.kernel import Region
 from jax_ane.compiler.frontend.mapping import map_function
 from jax_ane.compiler.frontend.notices import FAULT, PlacementWarning, report_fault, tell_once
 from jax_ane.compiler.frontend.partition import Request
 from jax_ane.compiler.frontend.placement import Placement, offload_parts
 from jax_ane.transforms import calls
 from jax_ane.transforms.derivatives import plain_jvp
-from jax_ane.transforms.placed import run_placed
-from jax_ane.transforms.reasons import reason_of
+from jax_ane.transforms.placed import RunRegion, Site, by_site, on_device, run_placed
+from jax_ane.transforms.reasons import because, reason_of
 from jax_ane.transforms.region import region_p
 from jax_ane.transforms.schedule import evaluate, scope_jvp, scope_p
+
+_BLAMED = "ane.audit found float16 too coarse for its region"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,14 @@ def run_offloaded(function: Function, inputs: tuple[Dependence, ...], request: R
     return offload_p.bind(*args, unplaced=unplaced)
 
 
+def run_with(
+    function: Function, inputs: tuple[Dependence, ...], request: Request, run_region: RunRegion, *args: Any
+) -> list[Any]:
+    """Places the function as `run_offloaded` does, and leaves each region to `run_region`."""
+    placement = offload_parts(_with_idioms(function, request.name), inputs, request)
+    return run_placed(placement, *args, run_region=run_region)
+
+
 @remember
 def _with_idioms(function: Function, name: str) -> Function:
     return _unless_it_fails(name, lambda: rewrite_idioms(function), lambda: function)
@@ -55,8 +66,15 @@ def place(unplaced: Unplaced) -> Placed:
     function, request = unplaced.function, unplaced.request
     native.device()  # A device that cannot be opened is no fault of the compiler's.
 
+    def unless_left_out(site: Site, region: Region, operands: list[Any]) -> list[Any]:
+        if site not in request.left_out:
+            return on_device(region, operands)
+        with because(_BLAMED):
+            return region.function(*operands)
+
     def with_regions() -> Function:
-        return retrace(partial(run_placed, offload_parts(function, unplaced.inputs, request)), function.avals)
+        placement, run_region = offload_parts(function, unplaced.inputs, request), by_site(unless_left_out)
+        return retrace(partial(run_placed, placement, run_region=run_region), function.avals)
 
     def left_whole() -> Function:
         reasons = dict.fromkeys(function.calls, FAULT)
@@ -74,16 +92,16 @@ def _unless_it_fails(name: str, step: Callable[[], Function], instead: Callable[
     return instead()
 
 
-def _every_call(function: Function) -> Iterator[Call]:
+def every_call(function: Function) -> Iterator[Call]:
     for call in function.calls:
         yield call
         for body in jax_internals.jaxprs_in_params(call.params):
-            yield from _every_call(flatten(body)[0])
+            yield from every_call(flatten(body)[0])
 
 
 def _why_idle(function: Function) -> str | None:
     left = []
-    for call in _every_call(function):
+    for call in every_call(function):
         if call.primitive in (region_p, scope_p, offload_p, calls.forward_p):
             return None
         left.append(call)
@@ -97,7 +115,7 @@ def _why_idle(function: Function) -> str | None:
 def _place_for_good(unplaced: Unplaced) -> Placed:
     """No `vmap` can change the sizes any more, so this is when to say that they are too small."""
     placed = place(unplaced)
-    if placed.why_idle:
+    if placed.why_idle and not unplaced.request.left_out:
         message = f"ane.offload runs nothing of {unplaced.request.name!r} on the Neural Engine: {placed.why_idle}."
         tell_once(PlacementWarning(message))
     return placed

@@ -6,12 +6,17 @@ import math
 from collections.abc import Callable
 from itertools import permutations
 
+import jax
+
 from jax_ane.compiler.frontend.cost import product_flop
 from jax_ane.compiler.frontend.dependence import Dependences, mask_calls
-from jax_ane.compiler.frontend.function import DERIVATIVE_RULES, LAYOUT, Call, Expr, Function
+from jax_ane.compiler.frontend.function import DERIVATIVE_RULES, LAYOUT, Call, Expr, Function, flatten
 from jax_ane.compiler.frontend.kernel import differentiate
 from jax_ane.compiler.frontend.lowering import obstacle, require_support
 from jax_ane.compiler.frontend.partition import Request, extract
+
+_PRESETS = jax.lax.DotAlgorithmPreset
+_FULL_PRECISION = {jax.lax.Precision.HIGHEST, _PRESETS.F32_F32_F32, _PRESETS.F64_F64_F64, _PRESETS.BF16_BF16_F32_X6}
 
 
 class Choice:
@@ -53,6 +58,24 @@ class Choice:
             if call in self.device and not self.flop[call] and self.device.isdisjoint(users):
                 self.device.remove(call)
                 self.reasons[call] = "no product follows it, so it keeps float32"
+
+
+def _with_inner_calls(call: Call) -> list[Call]:
+    if call.op not in DERIVATIVE_RULES:
+        return [call]
+    return [call, *flatten(call.params[DERIVATIVE_RULES[call.op]], kept=())[0].calls]
+
+
+def _pinned(_: Choice, call: Call) -> str | None:
+    return "ane.on_cpu keeps it there" if any(c.is_pinned for c in _with_inner_calls(call)) else None
+
+
+def _asks_for_float32(_: Choice, call: Call) -> str | None:
+    for inner in _with_inner_calls(call):
+        asked = inner.params.get("precision")
+        if not _FULL_PRECISION.isdisjoint(asked if type(asked) is tuple else [asked]):
+            return 'it asks for precision="highest", so it keeps float32'
+    return None
 
 
 def _unsupported(_: Choice, call: Call) -> str | None:
@@ -108,6 +131,8 @@ def _unsupported_rule(choice: Choice, call: Call) -> str | None:
 
 # Each gives its reason to keep a call with XLA, or None. The first reason is the one that `explain` shows.
 OBJECTIONS: tuple[Callable[[Choice, Call], str | None], ...] = (
+    _pinned,
+    _asks_for_float32,
     _unsupported,
     _before_any_product,
     _residual_stream,

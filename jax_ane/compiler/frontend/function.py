@@ -29,6 +29,10 @@ _FOLDED = frozenset(
 )
 _KEEP_CONSTANT = (LAYOUT - {"convert_element_type"}) | {"pvary", "stop_gradient"}
 
+_PRODUCTS = ("conv_general_dilated", "dot_general")
+
+ON_CPU = "ane.on_cpu"  # The `jax.named_scope` that pins calls to XLA.
+
 # For all that is kept per function: more entries than a model has distinct kernels, and few enough that a process which
 # tries shape after shape stops growing.
 remember = lru_cache(maxsize=64)
@@ -73,6 +77,7 @@ class Call:
     eqn: Any
     source: Any
     results: list[Expr] = field(default_factory=list)
+    is_pinned: bool = False  # Whether it lies inside `on_cpu`.
 
     @property
     def op(self) -> str:
@@ -89,6 +94,8 @@ class Call:
     def context(self) -> AbstractContextManager[None]:
         """Attributes whatever is traced inside to this call's source line."""
         names = jax_internals.source_info_util.current_name_stack() + self.eqn.source_info.name_stack
+        if self.is_pinned and ON_CPU not in jax_internals.scope_names(self.eqn):
+            names = names.extend(ON_CPU)
         return jax_internals.source_info_util.user_context(self.source.traceback, name_stack=names)
 
     def bind(self, *args: Any, **changed: Any) -> list[Any]:
@@ -130,7 +137,11 @@ def prune(steps: Iterable[Any], outputs: Iterable[Expr]) -> list[Any]:
 
 
 class Function:
-    """Calls in order of evaluation. Functions of the same structure are equal, so layers share their programs."""
+    """Calls in order of evaluation.
+
+    Functions are equal if they have the same structure, and their products the same source lines. So layers share
+    their programs, and a message about one function never names the lines of another.
+    """
 
     def __init__(self, inputs: Sequence[Expr], calls: Iterable[Call], outputs: Sequence[Expr]) -> None:
         self.inputs, self.outputs = list(inputs), list(outputs)
@@ -167,6 +178,12 @@ class Function:
         return [x.aval for x in self.inputs]
 
     @cached_property
+    def source(self) -> str:
+        """The line of the first product, by which messages name a region."""
+        first = next((call for call in self.calls if call.op in _PRODUCTS), self.calls[0] if self.calls else None)
+        return first.location if first else ""
+
+    @cached_property
     def users(self) -> dict[Expr, list[Call | None]]:
         """The calls that read each value; None stands for the function's caller."""
         users: dict[Expr, list[Call | None]] = {}
@@ -184,7 +201,8 @@ class Function:
 
         def describe(call: Call) -> Hashable:
             params = tuple((key, _hashable(call.params[key])) for key in sorted(call.params))
-            return call.primitive, params, tuple(map(name, call.operands))
+            line = call.location if call.op in _PRODUCTS else None
+            return call.primitive, params, tuple(map(name, call.operands)), call.is_pinned, line
 
         structure = (tuple(self.avals), tuple(map(describe, self.calls)), tuple(map(name, self.outputs)))
         return hash(structure), structure
@@ -210,7 +228,7 @@ def flatten(jaxpr: Any, kept: Collection[str] = RULE_CALLS) -> tuple[Function, l
     calls: list[Call] = []
     captured: dict[int, tuple[Expr, Any]] = {}
 
-    def inline(jaxpr: Any, args: Sequence[Expr], caller: Any) -> list[Expr]:
+    def inline(jaxpr: Any, args: Sequence[Expr], caller: Any, is_caller_pinned: bool) -> list[Expr]:
         jaxpr, consts = jax_internals.open_jaxpr(jaxpr)
         env = dict(zip(jaxpr.invars, args))
         for var, const in zip(jaxpr.constvars, consts):
@@ -227,10 +245,11 @@ def flatten(jaxpr: Any, kept: Collection[str] = RULE_CALLS) -> tuple[Function, l
             operands = [read(atom) for atom in eqn.invars]
             # JAX traces its own jitted helpers once, so the lines inside them may be an earlier caller's.
             source = caller or eqn.source_info
+            is_pinned = is_caller_pinned or ON_CPU in jax_internals.scope_names(eqn)
             if (inner := _body(eqn, kept)) is not None:
-                results = inline(inner, operands, source if _is_library(inner) else None)
+                results = inline(inner, operands, source if _is_library(inner) else None, is_pinned)
             else:
-                call = Call(eqn.primitive, dict(eqn.params), operands, eqn, source)
+                call = Call(eqn.primitive, dict(eqn.params), operands, eqn, source, is_pinned=is_pinned)
                 results = call.results = [Expr(var.aval, call) for var in eqn.outvars]
                 if folded := _fold(call):
                     results = [folded]
@@ -240,7 +259,7 @@ def flatten(jaxpr: Any, kept: Collection[str] = RULE_CALLS) -> tuple[Function, l
         return [read(atom) for atom in jaxpr.outvars]
 
     inputs = [Expr(var.aval) for var in jax_internals.open_jaxpr(jaxpr)[0].invars]
-    outputs = inline(jaxpr, inputs, None)
+    outputs = inline(jaxpr, inputs, None, False)
     function = Function([*inputs, *(x for x, _ in captured.values())], calls, outputs)
     return function, [const for _, const in captured.values()]
 

@@ -242,7 +242,7 @@ def _patches(y: Expr) -> Rewrite | None:
         inside = dict(zip(filter_axes[1:], range(1, x.ndim, 2)))
         x = x.transpose(0, *range(2, x.ndim, 2), *(inside[i] for i in sorted(inside)))
         w = jnp.moveaxis(w, filter_axes[0], -1).reshape(-1, w.shape[filter_axes[0]])
-        out = jnp.moveaxis(x.reshape(x.shape[0], *grid, -1) @ w, -1, 1)
+        out = jnp.moveaxis(jnp.matmul(x.reshape(x.shape[0], *grid, -1), w, precision=p["precision"]), -1, 1)
         return out.transpose(np.argsort(out_axes).tolist())
 
     return product

@@ -23,6 +23,7 @@ class Request:
       compile: raises UnsupportedError if the chip cannot run the kernel.
       is_optional: whether a region may stay with XLA, as for `offload`, or must be refused, as for `kernel`.
       copies: how many times over an enclosing `vmap` runs the function.
+      left_out: the regions that `audit` has blamed, each by its line and its number among those of that line.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Request:
     compile: Callable[[Kernel], object]
     is_optional: bool = True
     copies: int = 1
+    left_out: frozenset[tuple[str, int]] = frozenset()
 
 
 @dataclass(eq=False)

@@ -73,7 +73,7 @@ def offload_parts(function: Function, inputs: Sequence[Dependence], request: Req
                 reasons.update(dict.fromkeys(calls, outcome))
     placement = Placement(function, prune(steps, function.outputs), reasons)
     for call in function.calls:
-        if call.op in _BODIES and (bodies := _place_bodies(call, dependences, request)):
+        if call.op in _BODIES and not call.is_pinned and (bodies := _place_bodies(call, dependences, request)):
             placement.bodies[call] = _BODIES[call.op], bodies
             reasons.pop(call, None)
     return placement

@@ -1,0 +1,203 @@
+"""Compares `offload` of a function with plain JAX on the user's own data, and finds the regions to blame."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ane.compiler.frontend.kernel import Region
+from jax_ane.inspection.distances import relative_errors
+from jax_ane.tables import Report, Table
+from jax_ane.transforms.api import offload_except, offload_request
+from jax_ane.transforms.offloading import every_call, run_offloaded, run_with
+from jax_ane.transforms.placed import Site, by_site, on_device
+from jax_ane.transforms.tracing import Traced, is_dynamic_input, trace_call
+
+# The search stays this far inside the tolerance, since another batch or cotangent gives a somewhat different error.
+_MARGIN = 0.8
+_LEAVES_SHOWN = 5
+
+
+class Culprit(NamedTuple):
+    """A region that is to stay with XLA."""
+
+    source: str  # The line of its first product.
+    number: int  # Among the regions of that line, from 0. In a stack of layers it is the layer.
+    error: float  # The function's, with this region on the device beside those that were cleared before it.
+
+
+@dataclass(frozen=True, repr=False)
+class Audit(Report):
+    """What `audit` found.
+
+    Attributes:
+      errors: the relative L2 error of each value and gradient through `ane.offload(fn)`.
+      culprits: the regions to blame. There are none if the audit is `ok`.
+      offloaded: `ane.offload(fn)`, with just the culprits left to XLA.
+      remaining_error: the worst error of `offloaded`.
+    """
+
+    errors: dict[str, float]
+    tolerance: float
+    culprits: list[Culprit]
+    offloaded: Callable[..., Any]
+    remaining_error: float
+
+    @property
+    def error(self) -> float:
+        """The worst of `errors`."""
+        return _worst(self.errors)
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.tolerance
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _tables(self) -> list[Table]:
+        worst_first = sorted(self.errors.items(), key=lambda leaf: -leaf[1])
+        verdict = "within" if self.ok else "NOT within"
+        blame = f"Regions to blame. `.offloaded` leaves them to XLA, and its error is {self.remaining_error:.2g}"
+        return [
+            Table(
+                f"offload is {verdict} {self.tolerance:g} of plain JAX", ("leaf", "error"), worst_first[:_LEAVES_SHOWN]
+            ),
+            Table(blame, ("source", "number", "error with it"), self.culprits),
+        ]
+
+
+def audit(fn: Callable[..., Any], *args: Any, tolerance: float = 1e-2, **kwargs: Any) -> Audit:
+    """Answers whether `ane.offload(fn)` can be trusted on these arguments, and repairs it if not.
+
+    It compares the floating results, and the gradients of all floating arguments for a random cotangent, with plain
+    JAX. If any is too far off, it finds the regions to blame by bisection, which takes two more compiles and a few runs
+    for each of them. Nothing in the arguments is changed.
+
+    Args:
+      fn: the plain function of `(params, *inputs)`, as for `offload`.
+      args: real weights and a real batch. Errors depend on the data.
+      tolerance: the largest relative L2 error of any leaf.
+    """
+    if not tolerance > 0:
+        raise ValueError(f"audit: tolerance must be above zero, not {tolerance!r}.")
+    if not args:
+        raise TypeError("audit: pass the weights by position, as in audit(fn, params, x).")
+    request, traced = offload_request(fn), trace_call(fn, args, kwargs)
+    if any(call.op.startswith("ane_") for call in every_call(traced.function)):
+        raise ValueError("audit: the function uses jax_ane already, so nothing plain is left to compare it with.")
+    judge = _Judge(traced, _argument_names(args, kwargs, traced))
+
+    def errors_without(sites: frozenset[Site]) -> dict[str, float]:
+        without = replace(request, left_out=sites)
+        return judge.compile(lambda *arrays: run_offloaded(traced.function, traced.dependences, without, arrays))()
+
+    errors = errors_without(frozenset())
+    if _worst(errors) <= tolerance:
+        return Audit(errors, tolerance, [], offload_except(fn, frozenset()), _worst(errors))
+
+    switches = _Switches()
+    errors_now = judge.compile(partial(run_with, traced.function, traced.dependences, request, by_site(switches.run)))
+
+    def error_with(sites: set[Site]) -> float:
+        switches.on_device = sites
+        return _worst(errors_now())
+
+    error_with(set())  # Tracing lists the sites.
+    culprits = list(_blame(switches.sites, set(), error_with, _MARGIN * tolerance))
+    blamed = frozenset(Site(culprit.source, culprit.number) for culprit in culprits)
+    remaining = _worst(errors_without(blamed))
+    if remaining > tolerance:  # Float32 itself is that sensitive to how the function is written.
+        return Audit(errors, tolerance, culprits, fn, 0.0)
+    return Audit(errors, tolerance, culprits, offload_except(fn, blamed), remaining)
+
+
+def _blame(
+    suspects: Sequence[Site], cleared: set[Site], error_with: Callable[[set[Site]], float], limit: float
+) -> Iterator[Culprit]:
+    """Adds to `cleared` the suspects that can join it on the device, and yields the others."""
+    error = error_with(cleared.union(suspects))
+    if error <= limit:
+        cleared.update(suspects)
+    elif len(suspects) == 1:
+        yield Culprit(*suspects[0], error)
+    elif suspects:
+        middle = len(suspects) // 2
+        yield from _blame(suspects[:middle], cleared, error_with, limit)
+        yield from _blame(suspects[middle:], cleared, error_with, limit)
+
+
+class _Switches:
+    """Lets one executable run any choice of regions on the device."""
+
+    def __init__(self) -> None:
+        self.sites: list[Site] = []
+        self.on_device: set[Site] = set()
+
+    def run(self, site: Site, region: Region, operands: list[Any]) -> list[Any]:
+        self.sites.append(site)
+        is_on = jax.pure_callback(lambda: np.bool_(site in self.on_device), jax.ShapeDtypeStruct((), bool))
+        return jax.lax.cond(is_on, partial(on_device, region), lambda xs: region.function(*xs), operands)
+
+
+class _Judge:
+    """Compares forms of a traced function with the plain one."""
+
+    def __init__(self, traced: Traced, names: list[str]) -> None:
+        function = traced.function
+        self._arrays = list(map(jnp.asarray, traced.arrays))
+        self._value_names = {i: f"value {i}" for i, y in enumerate(function.outputs) if y.is_float}
+        if not self._value_names:
+            raise ValueError("audit: the function has no floating-point result to compare.")
+        self._grad_names = {i: name for i, name in enumerate(names) if function.inputs[i].is_float}
+        rng, outputs = np.random.default_rng(0), [function.outputs[i] for i in self._value_names]
+        self._cotangents = [jnp.asarray(rng.standard_normal(y.shape, np.float32), y.aval.dtype) for y in outputs]
+        try:
+            self._expected = self._both_passes(function)(self._arrays, self._cotangents)
+        except ValueError:  # JAX has no reverse mode for it, as for a `while_loop`. Other errors come again.
+            self._grad_names = {}
+            self._expected = self._both_passes(function)(self._arrays, self._cotangents)
+        if any(np.isnan(y).any() for y in self._expected[0].values()):
+            raise ValueError("audit: in plain JAX the function gives NaN for these arguments.")
+        # A square root of zero, say, makes one gradient NaN and leaves the others worth comparing.
+        self._grad_names = {i: x for i, x in self._grad_names.items() if not np.isnan(self._expected[1][x]).any()}
+
+    def compile(self, form: Callable[..., list[Any]]) -> Callable[[], dict[str, float]]:
+        """Returns a function that runs `form` and gives each leaf's error."""
+        run = self._both_passes(form)
+
+        def errors() -> dict[str, float]:
+            found = relative_errors(*run(self._arrays, self._cotangents), *self._expected)
+            return {name: math.inf if math.isnan(error) else error for name, error in found.items()}
+
+        return errors
+
+    def _both_passes(self, form: Callable[..., list[Any]]) -> Callable[..., Any]:
+        def both(arrays: list[Any], cotangents: list[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+            def floats(changing: dict[int, Any]) -> list[Any]:
+                outputs = form(*(changing.get(i, x) for i, x in enumerate(arrays)))
+                return [outputs[i] for i in self._value_names]
+
+            values, pull_back = jax.vjp(floats, {i: arrays[i] for i in self._grad_names})
+            [grads] = pull_back(cotangents)
+            return dict(zip(self._value_names.values(), values)), {self._grad_names[i]: g for i, g in grads.items()}
+
+        return jax.jit(both)
+
+
+def _argument_names(args: tuple, kwargs: dict, traced: Traced) -> list[str]:
+    """A name such as `grad[0]['w']` for each of the traced arguments, those that are closed over apart."""
+    leaves = jax.tree.leaves_with_path(args) + jax.tree.leaves_with_path(kwargs)
+    num_params = len(jax.tree.leaves(args[:1]))
+    is_traced = [is_dynamic_input(x, traced.has_static_floats or i < num_params) for i, (_, x) in enumerate(leaves)]
+    return [f"grad{jax.tree_util.keystr(path)}" for path, _ in compress(leaves, is_traced)]
+
+
+def _worst(errors: dict[str, float]) -> float:
+    return max(errors.values())

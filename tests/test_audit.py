@@ -1,0 +1,109 @@
+"""`audit` finds the regions that float16 spoils, and `on_cpu` and `precision` keep parts with XLA."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_ane as ane
+
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((64, 64), np.float32)
+WEIGHTS = list(RNG.standard_normal((6, 64, 64), np.float32) / 8)
+SIZES = np.geomspace(1e-5, 1e5, 64, dtype=np.float32)
+
+
+def mlp(a, b, x):
+    return jnp.tanh(x @ a) @ b
+
+
+def line_of(fn, offset=1):
+    return f"test_audit.py:{fn.__code__.co_firstlineno + offset}:"
+
+
+def three_layers(weights, x):
+    """Only the second layer's features span ten decades."""
+    for i in range(3):
+        size = SIZES if i == 1 else jnp.ones_like(SIZES)
+        x = x + mlp(weights[2 * i] / size[:, None], weights[2 * i + 1], x * size)
+    return x
+
+
+def test_a_sound_function_passes():
+    report = ane.audit(lambda w, x: mlp(*w, x), WEIGHTS[:2], X)
+    assert report.ok and not report.culprits and 1e-4 < report.error < 2e-3
+    assert set(report.errors) == {"value 0", "grad[0][0]", "grad[0][1]", "grad[1]"}
+    assert ane.explain(report.offloaded, WEIGHTS[:2], X).device_flop_share == 1
+
+
+def test_just_the_layer_to_blame_is_left_to_xla():
+    report = ane.audit(three_layers, WEIGHTS, X)
+    [culprit] = report.culprits
+    assert not report.ok and report.error > 0.05 and report.remaining_error < 1e-2
+    assert line_of(mlp) in culprit.source and culprit.number == 1 and culprit.source in str(report)
+
+    twice = np.tile(X, (2, 1))  # The repair holds at another batch size.
+    explained = ane.explain(report.offloaded, WEIGHTS, twice)
+    assert explained.dispatches == 2 and any("audit" in left.reason for left in explained.left_behind)
+    actual, expected = (jax.jit(f)(WEIGHTS, twice) for f in (report.offloaded, three_layers))
+    assert np.linalg.norm(actual - expected) < 2e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.slow
+def test_a_region_inside_a_loop_is_found():
+    def fn(weights, x):
+        step = lambda x, w: (jax.checkpoint(mlp)(w / SIZES[:, None], w, x * SIZES), None)
+        return jax.lax.scan(step, x, weights[0])[0] @ weights[1]
+
+    report = ane.audit(fn, (np.stack(WEIGHTS[:2]), WEIGHTS[2]), X)
+    assert [line_of(mlp) in culprit.source for culprit in report.culprits] == [True]
+    assert report.offloaded is not fn and report.remaining_error < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (ane.offload(lambda w, x: x @ w), "uses jax_ane already"),
+        (lambda w, x: (x @ w).argmax(), "no floating-point result"),
+        (lambda w, x: jnp.log(x @ w), "gives NaN"),
+    ],
+)
+def test_what_cannot_be_audited_is_named(fn, message):
+    with pytest.raises(ValueError, match=message):
+        ane.audit(fn, WEIGHTS[0], X)
+
+
+def scanned(a, b, x):
+    return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, jnp.stack([a, b]))[0]
+
+
+def at_highest(a, b, x):
+    with jax.default_matmul_precision("highest"):
+        return mlp(a, b, x)
+
+
+KEPT = {
+    "on_cpu": (ane.on_cpu(mlp), "on_cpu"),
+    "around jit": (ane.on_cpu(jax.jit(mlp)), "on_cpu"),
+    "inside jit": (jax.jit(ane.on_cpu(mlp)), "on_cpu"),
+    "around scan": (ane.on_cpu(scanned), "on_cpu"),
+    "inside checkpoint": (jax.checkpoint(ane.on_cpu(mlp)), "on_cpu"),
+    "precision": (at_highest, 'precision="highest"'),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_a_part_stays_with_xla(name):
+    part, reason = KEPT[name]
+    fn = lambda w, x: (part(w[0], w[1], x @ w[2]) @ w[3]).sum()
+    batched = lambda w, xs: jax.vmap(ane.offload(fn), (None, 0))(w, xs).sum()
+    explained = ane.explain(batched, WEIGHTS, X[None])
+    assert explained.device_flop_share == 0.5
+    assert ane.explain(jax.grad(batched, (0, 1)), WEIGHTS, X[None]).device_flop == 2 * explained.device_flop
+    assert "scan" in name or any(reason in left.reason for left in explained.left_behind if left.flop)
+
+
+@pytest.mark.parametrize("part", [ane.on_cpu(mlp), at_highest])
+def test_a_kernel_fuses_all_that_it_is_given(part):
+    assert ane.explain(ane.kernel(lambda w, x: part(*w, x)), WEIGHTS[:2], X).device_flop_share == 1
+    np.testing.assert_allclose(part(*WEIGHTS[:2], X), mlp(*WEIGHTS[:2], X), atol=1e-6)
