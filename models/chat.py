@@ -1,42 +1,38 @@
-"""Chat templates: Jinja programs that come with a model, and therefore run in a sandbox."""
+"""Chat templates apart from a tokenizer. They are Jinja programs, which transformers runs in a sandbox."""
 
-import datetime
-import functools
-import json
-import re
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-import jinja2.sandbox
+import tokenizers
 
-# transformers' own tag, which marks the replies and prints what it holds.
-_GENERATION_TAG = re.compile(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})")
+from jax_ane.models import auto_tokenizer
+
+# transformers tidies the messages that it is handed, and leaves other variables alone. Jinja drops the line break.
+VERBATIM = "{% set messages = verbatim_messages %}\n"
+UNUSED_MESSAGES = ({"role": "user", "content": ""},)
+
+
+def named_templates(entry: Any) -> dict[str, str]:
+    """Reads the "chat_template" entry of tokenizer_config.json, which may list several by name."""
+    if isinstance(entry, list):
+        return {item["name"]: item["template"] for item in entry}
+    return entry if isinstance(entry, dict) else {"default": entry} if entry else {}
 
 
 def default_template(entry: Any) -> str | None:
-    """Picks from the "chat_template" entry of tokenizer_config.json, which may list several by name."""
-    if isinstance(entry, list):
-        return next((item["template"] for item in entry if item["name"] == "default"), None)
-    return entry
+    return named_templates(entry).get("default")
+
+
+def plain_template(starts_with_bos: bool) -> str:
+    """Returns a template of ordinary words and the end token, all of which a model without a template knows already."""
+    turns = (
+        "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
+        "{{ eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}{% endfor %}"
+    )
+    return "{{ bos_token }}" * starts_with_bos + turns + "{{ 'Assistant:' if add_generation_prompt }}"
 
 
 def render(template: str, **variables: Any) -> str:
-    """Renders as transformers does. Raises ValueError if the template is broken or refuses the conversation."""
-    try:
-        return _compile(template).render(tools=None, documents=None, **variables)
-    except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError) as error:
-        raise ValueError(f"The model's chat template failed: {error}") from error
-
-
-@functools.lru_cache(maxsize=4)
-def _compile(template: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals |= {"raise_exception": _refuse, "strftime_now": datetime.datetime.now().strftime}
-    return environment.from_string(_GENERATION_TAG.sub(r"\1with\2", template))
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    """Renders with just these variables. Raises ValueError if the template is broken or refuses the conversation."""
+    variables["verbatim_messages"] = variables.pop("messages", [])
+    renderer = auto_tokenizer.wrap(tokenizers.Tokenizer(tokenizers.models.BPE()))
+    return auto_tokenizer.render(renderer, VERBATIM + template, UNUSED_MESSAGES, None, variables)

@@ -178,10 +178,11 @@ def _reorient(name: str, weight: np.ndarray) -> np.ndarray:
 
 
 def save(folder: Path, config: Config, params: Params, tokenizer: Tokenizer | None, dtype: Dtype = "float32") -> None:
+    ends = tokenizer.end_ids if tokenizer else []
     settings = describe(config) | {
         "torch_dtype": dtype,
         "bos_token_id": tokenizer and tokenizer.bos_id,
-        "eos_token_id": tokenizer and tokenizer.eos_id,
+        "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
     }
     architecture, weight = architecture_of(config), folded_weights(config, params)
     found = places(config, architecture)

@@ -62,7 +62,7 @@ def load_tokenizer(source: Source) -> Tokenizer | None:
         candidates = [path]
     if (found := next(filter(Path.exists, candidates), None)) is None:
         return None
-    return tokenizer_files.read(found) if found.suffix == ".json" else llama2c_tokenizer.read(found)
+    return tokenizer_files.read(found, str(source)) if found.suffix == ".json" else llama2c_tokenizer.read(found)
 
 
 def save(

@@ -6,6 +6,7 @@ inside `run`, so that help is instant.
 
 import argparse
 import importlib.metadata
+import os
 from collections.abc import Sequence
 
 from jax_ane.cli import bench, dashboard, doctor, evaluate, export, generate, tokenize, train
@@ -30,6 +31,8 @@ _INTERRUPTED_STATUS = 130  # 128 + SIGINT, as shells report it
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns the process's exit status."""
     args = _parser().parse_args(argv)
+    if argv is None:  # The process is ours, and needs transformers for its tokenizers alone.
+        os.environ.update(USE_TORCH="0", TRANSFORMERS_NO_ADVISORY_WARNINGS="1")
     try:
         _COMMANDS[args.command].run(args)
     except KeyboardInterrupt:
