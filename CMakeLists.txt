@@ -6,6 +6,23 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
+# The ranges library is whole only from libc++ 16, which came with Xcode 15.
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles([[
+  #include <algorithm>
+  #include <version>
+  #if !defined(__cpp_lib_ranges) || (defined(_LIBCPP_VERSION) && _LIBCPP_VERSION < 160000)
+  #error
+  #endif
+  int main() {}
+]] JAX_ANE_HAS_RANGES)
+if(NOT JAX_ANE_HAS_RANGES)
+  unset(JAX_ANE_HAS_RANGES CACHE)  # So that a newer compiler is asked afresh.
+  message(FATAL_ERROR "jax_ane needs Xcode 15 or later, or its Command Line Tools; elsewhere GCC 12 or libc++ 16. "
+    "This is ${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}, with an older C++ library. "
+    "On a Mac, update them in System Settings > General > Software Update.")
+endif()
+
 find_package(Threads REQUIRED)
 
 # Everything but cc/python is plain C++ that knows neither Python nor XLA.
