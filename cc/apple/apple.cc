@@ -8,6 +8,7 @@
 #include "apple/e5rt.h"
 #include "apple/in_memory.h"
 #include "apple/route.h"
+#include "apple/turns.h"
 #include "chips/chips.h"
 #include "mil/builder.h"
 #include "mil/printer.h"
@@ -111,7 +112,7 @@ class OpenRoute {
 class AppleDevice final : public Device {
  public:
   AppleDevice(std::shared_ptr<Host> host, std::vector<std::unique_ptr<OpenRoute>> routes)
-      : host_(std::move(host)), routes_(std::move(routes)) {}
+      : host_(std::move(host)), routes_(std::move(routes)), turns_(host_->root) {}
 
   std::string name() const override { return "ane"; }
   std::string chip() const override { return std::string(ChipOfBrand(host_->machine.brand).name); }
@@ -129,12 +130,13 @@ class AppleDevice final : public Device {
   }
 
   std::unique_ptr<Executable> Load(const ProgramSource& source) override {
-    return routes_.at(source.route)->Load(source);
+    return turns_.Load([&] { return routes_.at(source.route)->Load(source); });
   }
 
  private:
   const std::shared_ptr<Host> host_;
   const std::vector<std::unique_ptr<OpenRoute>> routes_;
+  const apple::Turns turns_;
 };
 
 }  // namespace

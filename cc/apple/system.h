@@ -43,7 +43,7 @@ struct Machine {
   std::string ToString() const;
 };
 
-// Announces a failure that cannot be thrown, because it happened while cleaning up.
+// Announces what is no reason to throw, such as a failure while cleaning up.
 void Warn(std::string_view what, std::string_view reason) noexcept;
 
 }  // namespace ane::apple
