@@ -130,7 +130,7 @@ def test_the_caps_on_programs_and_compiles(mac):
         with scene() as seen:
             for product in products * 2:
                 product()
-        assert seen.stats.probes == 7 and seen.stats.fallbacks == 0, seen
+        assert seen.stats.probes == 2 * 7 and seen.stats.fallbacks == 0, seen
         assert [form for _, form in seen.verdicts] == ["separate inputs"] * 7, seen
         assert "helper processes take over" in seen.notices and "older ones are unloaded" in seen.notices
 

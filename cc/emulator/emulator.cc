@@ -118,6 +118,10 @@ class Emulator : public Device {
     return std::make_unique<Program>(*this, source);
   }
 
+  std::unique_ptr<Device> With(Arithmetic arithmetic) const {
+    return std::make_unique<Emulator>(chip_, blas_, arithmetic);
+  }
+
  private:
   class Program : public Executable {
    public:
@@ -207,6 +211,10 @@ std::unique_ptr<Device> OpenEmulator(std::string_view chip, std::shared_ptr<Blas
   } catch (const std::invalid_argument& error) {
     throw DeviceError(Step::kOpen, error.what());
   }
+}
+
+std::unique_ptr<Device> WithArithmetic(const Device& emulator, Arithmetic arithmetic) {
+  return dynamic_cast<const Emulator&>(emulator).With(arithmetic);
 }
 
 struct WideProgram::State {

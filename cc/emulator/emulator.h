@@ -16,6 +16,10 @@ namespace ane {
 std::unique_ptr<Device> OpenEmulator(std::string_view chip, std::shared_ptr<Blas> blas,
                                      Arithmetic arithmetic = Arithmetic::kFast);
 
+// Another emulator of the same chip, which takes the same surfaces. Throws std::bad_cast for any other
+// device.
+std::unique_ptr<Device> WithArithmetic(const Device& emulator, Arithmetic arithmetic);
+
 // The same interpreter in IEEE float32, with no rounding to float16 and no hazards: NaN propagates.
 class WideProgram {
  public:

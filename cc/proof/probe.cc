@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdio>
 #include <cstring>
-#include <limits>
 #include <utility>
 
+#include "emulator/emulator.h"
 #include "mil/blob.h"
 #include "proof/form.h"
 
@@ -16,16 +15,16 @@ namespace {
 
 using Access = Surface::Access;
 
-// Relative L2 errors. Hardware differs in the last bits of each operation, and a single value has no
-// neighbours with which to average them out.
-constexpr double kTolerance = 1e-2, kPeakTolerance = 5e-2;
-// A wrong program fails every probe. A right one may fail one, where a comparison falls the other way.
-constexpr int kSeeds = 3;
-// An output that moves far when the last bits of the inputs do is allowed this multiple of that movement.
-constexpr double kSensitivityMargin = 3;
+struct Spread {
+  float mean, deviation;
+};
+
+// Signed values suit most programs, small ones those that overflow, and positive ones logarithms and roots.
+constexpr Spread kSpreads[] = {{0, 0.5f}, {0, 0.0625f}, {0.25f, 0.0625f}, {0.0625f, 0.015625f}};
+constexpr int kRounds = std::size(kSpreads);
+constexpr int kAgreements = 2;  // The telling probes that clear an output.
 constexpr int kJitterRuns = 3, kJitterUlps = 2;
-constexpr int kUnwritten = 0x7E;  // Two of these bytes are a NaN, which the engine never produces.
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr int kUnwritten = 0x7F;  // These bytes make a NaN in float16, and 3e38 in float32.
 
 // SplitMix64. The standard library's distributions differ between systems.
 uint64_t Mix(uint64_t x) {
@@ -50,17 +49,32 @@ void Jitter(std::span<Half> values, int seed) {
   }
 }
 
-void ReadRow(const SurfaceLock& surface, const mil::Type& type, size_t row, std::vector<float>& to) {
-  const void* from = surface.data<char>() + row * StrideBytes(type);
-  if (type.dtype == mil::DType::kFp16)
-    return HalfToFloat(static_cast<const Half*>(from), to.data(), to.size());
-  std::copy_n(static_cast<const int8_t*>(from), to.size(), to.begin());
+bool Any(const mil::Program& program, bool (*test)(const mil::Operation&)) {
+  return std::ranges::any_of(program.operations, test);
 }
 
-std::string Rounded(double number) {
-  char text[32];
-  std::snprintf(text, sizeof text, "%.2g", number);
-  return text;
+bool NeedsPositiveOperand(const mil::Operation& operation) {
+  const std::string& kind = operation.kind;
+  return kind == "log" || kind == "pow" || kind == "rsqrt" || kind == "sqrt";
+}
+
+bool Compares(const mil::Operation& operation) {
+  return operation.type.dtype == mil::DType::kBool && !operation.arguments.empty();
+}
+
+void FillPort(void* data, const mil::Type& type, uint64_t stream, Spread spread) {
+  const size_t count = SurfaceBytes(type) / SizeBytes(type.dtype);
+  if (type.dtype == mil::DType::kFp16) {
+    FillRandom({static_cast<Half*>(data), count}, stream, spread.mean, spread.deviation);
+  } else if (type.dtype == mil::DType::kFp32) {
+    std::vector<Half> values(count);
+    FillRandom(values, stream, spread.mean, spread.deviation);
+    HalfToFloat(values.data(), static_cast<float*>(data), count);
+  } else {
+    const std::span<char> bytes(static_cast<char*>(data), count);
+    FillBytes(bytes, stream);
+    if (type.dtype == mil::DType::kBool) std::ranges::for_each(bytes, [](char& byte) { byte &= 1; });
+  }
 }
 
 }  // namespace
@@ -106,48 +120,45 @@ Prover::Prover(const mil::Signature& signature, Device& emulator, const ProgramS
                ProbeMaker maker, const Reporter& reporter)
     : signature_(signature),
       emulator_(emulator),
-      reference_(emulator.Load(source)),
+      source_(source),
+      fast_reference_(emulator.Load(source)),
       maker_(std::move(maker)),
       reporter_(reporter) {}
 
-// Signed values suit most programs, small ones those that overflow, and positive ones logarithms and roots.
 Surfaces Prover::RandomInputs(int seed) {
-  constexpr std::pair<float, float> kSpreads[kSeeds] = {{0, 0.5f}, {0, 0.0625f}, {0.25f, 0.0625f}};
   Surfaces inputs;
   for (const mil::Port& port : signature_.inputs) {
-    const size_t size_bytes = SurfaceBytes(port.type), stream = inputs.size() * kSeeds + seed;
-    const SurfaceLock lock(*inputs.emplace_back(emulator_.NewSurface(size_bytes)), Access::kWrite);
-    if (port.type.dtype == mil::DType::kFp16) {
-      FillRandom({lock.data<Half>(), size_bytes / sizeof(Half)}, stream, kSpreads[seed].first,
-                 kSpreads[seed].second);
-    } else {
-      FillBytes({lock.data<char>(), size_bytes}, stream);
-    }
+    const uint64_t stream = inputs.size() << 8 | seed;
+    const SurfaceLock lock(*inputs.emplace_back(emulator_.NewSurface(SurfaceBytes(port.type))),
+                           Access::kWrite);
+    FillPort(lock.data<void>(), port.type, stream, kSpreads[seed % kRounds]);
   }
   return inputs;
 }
 
+// Engines are reported to differ in what follows an overflow or a negative root.
+bool Prover::Probe::Excuses(const Judgement& judgement) const {
+  return fast->overflows() || exact->overflows() || (may_give_nan && judgement.miss == Judgement::Miss::kNan);
+}
+
 Prover::Probe& Prover::ProbeFor(int seed) {
-  if (seed < std::ssize(probes_)) return probes_[seed];
-  std::optional<ProbeInputs> given = maker_ ? maker_(seed) : std::nullopt;
+  if (const auto found = probes_.find(seed); found != probes_.end()) return found->second;
   Probe probe;
-  probe.inputs = given ? given->surfaces : RandomInputs(seed);
-  probe.expected = Run(*reference_, emulator_, probe.inputs);
-  for (size_t i = 0; i < signature_.outputs.size(); ++i) {
-    if (given && given->peak_output == i) {
-      for (size_t row = 0; row < signature_.outputs[i].type.rows(); ++row) probe.parts.push_back({i, row});
-    } else {
-      probe.parts.push_back({i, std::nullopt});
-    }
+  if (std::optional<ProbeInputs> given = maker_ ? maker_(seed) : std::nullopt) {
+    probe.inputs = std::move(given->surfaces);
+    probe.peak_output = given->peak_output;
+  } else {
+    probe.inputs = RandomInputs(seed);
+    probe.may_give_nan =
+        kSpreads[seed % kRounds].mean == 0 && Any(source_.code.program(), NeedsPositiveOperand);
   }
-  for (Part& part : probe.parts) {
-    part.norm = Distance(probe, part, nullptr);
-    // Nobody knows which chips flush subnormals.
-    const double count = part.row ? 1 : mil::NumElements(signature_.outputs[part.output].type.shape);
-    part.allowance =
-        std::max((part.row ? kPeakTolerance : kTolerance) * part.norm, kHalfMinNormal * std::sqrt(count));
-  }
-  return probes_.emplace_back(std::move(probe));
+  probe.fast.emplace(Expect(*fast_reference_, probe));
+  return probes_.emplace(seed, std::move(probe)).first->second;
+}
+
+Expectation Prover::Expect(Executable& reference, const Probe& probe) const {
+  return {signature_.outputs, Run(reference, emulator_, probe.inputs), probe.peak_output,
+          /*may_jump=*/Any(source_.code.program(), Compares)};
 }
 
 Surfaces Prover::Run(Executable& program, Device& device, const Surfaces& inputs, int jitter) const {
@@ -174,69 +185,55 @@ Surfaces Prover::Run(Executable& program, Device& device, const Surfaces& inputs
   return outputs;
 }
 
-// From zero if nothing was found. NaN if an element was not written. Reports of what follows an overflow are
-// too few to hold a device to them, so where the emulator overflows any number will do.
-double Prover::Distance(const Probe& probe, const Part& part, const Surfaces* found) const {
-  const mil::Type& type = signature_.outputs[part.output].type;
-  const SurfaceLock expected(*probe.expected[part.output], Access::kRead);
-  std::optional<SurfaceLock> actual;
-  if (found) actual.emplace(*(*found)[part.output], Access::kRead);
-  std::vector<float> a(type.columns()), b(type.columns());
-  double sum = 0;
-  for (size_t row = part.row.value_or(0), end = part.row ? row + 1 : type.rows(); row < end; ++row) {
-    ReadRow(expected, type, row, a);
-    if (actual) ReadRow(*actual, type, row, b);
-    for (size_t i = 0; i < a.size(); ++i) {
-      if (std::isfinite(a[i]) || std::isnan(b[i])) sum += static_cast<double>(a[i] - b[i]) * (a[i] - b[i]);
-    }
+// The accumulator is known of M4 and M6 only, so an engine may follow either arithmetic, or lie between them.
+Judgement Prover::Judge(Probe& probe, const Surfaces& found) {
+  if (Judgement judgement = probe.fast->Judge(found); !judgement.disagreement) return judgement;
+  if (!probe.exact) {
+    if (!exact_emulator_) exact_emulator_ = WithArithmetic(emulator_, Arithmetic::kExact);
+    if (!exact_reference_) exact_reference_ = exact_emulator_->Load(source_);
+    probe.exact.emplace(Expect(*exact_reference_, probe));
   }
-  return std::sqrt(sum);
-}
-
-void Prover::Calibrate(Probe& probe) {
-  if (std::exchange(probe.is_calibrated, true)) return;
-  for (int jitter = 1; jitter <= kJitterRuns; ++jitter) {
-    const Surfaces moved = Run(*reference_, emulator_, probe.inputs, jitter);
-    for (Part& part : probe.parts) {
-      const double distance = Distance(probe, part, &moved);
-      if (distance < kInfinity) part.allowance = std::max(part.allowance, kSensitivityMargin * distance);
-    }
+  if (Judgement judgement = probe.exact->Judge(found); !judgement.disagreement) return judgement;
+  if (!probe.calibrated) {
+    Expectation wider = *probe.fast;
+    wider.Admit(probe.exact->values());
+    for (int jitter = 1; jitter <= kJitterRuns; ++jitter)
+      wider.Admit(Run(*fast_reference_, emulator_, probe.inputs, jitter));
+    probe.calibrated.emplace(std::move(wider));
   }
-}
-
-std::optional<std::string> Prover::Compare(Probe& probe, const Surfaces& found) {
-  for (const Part& part : probe.parts) {
-    const double distance = Distance(probe, part, &found);
-    if (distance > part.allowance) Calibrate(probe);
-    if (distance <= part.allowance) continue;
-    const std::string subject = (part.row ? "peak " + std::to_string(*part.row) + " of `" : "`") +
-                                signature_.outputs[part.output].name + "`";
-    if (std::isnan(distance)) return subject + " was not written, or holds NaN";
-    if (std::isinf(distance)) return subject + " is infinite where the emulator's is not";
-    if (distance == part.norm) return subject + " is all zeros, and the emulator's is not";
-    return subject + " differs from the emulator's by " + Rounded(distance / part.norm) + " (relative L2)";
-  }
-  return std::nullopt;
+  return probe.calibrated->Judge(found);
 }
 
 Prover::Finding Prover::Test(Executable& candidate, Device& device) {
-  Finding finding{std::nullopt, false};
-  for (int seed = 0; seed < kSeeds; ++seed) {
-    Probe& probe = ProbeFor(seed);
+  const auto attempt = [&](int seed) {
     ++reporter_.probes;
-    const std::optional<std::string> disagreement = Compare(probe, Run(candidate, device, probe.inputs));
-    if (disagreement) {
-      if (!finding.disagreement) finding = {disagreement};
+    Probe& probe = ProbeFor(seed);
+    return std::pair(Judge(probe, Run(candidate, device, probe.inputs)), &probe);
+  };
+  std::vector<int> agreements(signature_.outputs.size());
+  int needed = kAgreements;
+  const auto cleared = [&] { return std::ranges::count_if(agreements, [&](int n) { return n >= needed; }); };
+  std::optional<std::string> excused;
+
+  for (int round = 0; round < kRounds && cleared() < std::ssize(agreements); ++round) {
+    auto [judgement, probe] = attempt(round);
+    if (judgement.disagreement && probe->Excuses(judgement)) {
+      if (!excused) excused = judgement.disagreement;
       continue;
     }
-    // Agreement clears a form only on outputs that zeros would not have passed for.
-    std::vector<bool> telling(signature_.outputs.size());
-    for (const Part& part : probe.parts) {
-      if (part.allowance < part.norm / 2) telling[part.output] = true;
+    if (judgement.disagreement) {
+      // A right program may miss once, where a comparison falls the other way or a sum cancels. It must then
+      // pass a fresh probe of the same kind, and one more than otherwise.
+      if (judgement.miss != Judgement::Miss::kNumbers || needed++ > kAgreements)
+        return {judgement.disagreement};
+      const std::optional<std::string> miss = judgement.disagreement;
+      judgement = attempt(round + kRounds).first;
+      if (judgement.disagreement) return {miss};
     }
-    if (std::ranges::count(telling, true) * 2 > std::ssize(telling)) return {};
+    for (size_t i = 0; i < agreements.size(); ++i) agreements[i] += judgement.is_telling[i];
   }
-  return finding;
+  if (cleared() * 2 > std::ssize(agreements)) return {};
+  return {excused, excused.has_value()};
 }
 
 }  // namespace ane::proof

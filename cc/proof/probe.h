@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -12,11 +13,10 @@
 #include "base/half.h"
 #include "device/device.h"
 #include "mil/ir.h"
+#include "proof/expectation.h"
 #include "proof/settings.h"
 
 namespace ane::proof {
-
-using Surfaces = std::vector<std::shared_ptr<Surface>>;
 
 struct ProbeInputs {
   Surfaces surfaces;  // Of any device, in binding order.
@@ -33,45 +33,46 @@ void FillRandom(std::span<Half> values, uint64_t seed, float mean, float deviati
 // The blob file with made-up values, so that no verdict depends on somebody's weights.
 std::string MadeUpWeights(const mil::Program& program, std::string weights);
 
-// Tests forms of one program. It makes each probe once, when it is first needed.
+// Tests forms of one program. It makes each probe once, when it is first needed. docs/proof.md has the rules.
 class Prover {
  public:
+  // `emulator` has the fast arithmetic.
   Prover(const mil::Signature& signature, Device& emulator, const ProgramSource& source, ProbeMaker maker,
          const Reporter& reporter);
 
   struct Finding {
     std::optional<std::string> disagreement;
-    bool is_conclusive = true;  // False if no probe could have told this program from a wrong one.
+    bool is_conclusive = true;  // False if too few probes could have told this program from a wrong one.
   };
   // `candidate` takes the surfaces of `device`. Its errors pass through.
   Finding Test(Executable& candidate, Device& device);
 
  private:
-  // An output, or one element of the peak output.
-  struct Part {
-    size_t output;
-    std::optional<size_t> row;
-    double norm = 0, allowance = 0;
-  };
   struct Probe {
-    Surfaces inputs, expected;
-    std::vector<Part> parts;
-    bool is_calibrated = false;
+    Surfaces inputs;
+    std::optional<size_t> peak_output;
+    bool may_give_nan = false;  // From the root of a negative number, on some engines.
+    // What each arithmetic gives. The others are worked out only if the first is not met.
+    std::optional<Expectation> fast, exact, calibrated;
+
+    bool Excuses(const Judgement& judgement) const;
   };
 
   Probe& ProbeFor(int seed);
   Surfaces RandomInputs(int seed);
   Surfaces Run(Executable& program, Device& device, const Surfaces& inputs, int jitter = 0) const;
-  double Distance(const Probe& probe, const Part& part, const Surfaces* found) const;
-  void Calibrate(Probe& probe);
-  std::optional<std::string> Compare(Probe& probe, const Surfaces& found);
+  Expectation Expect(Executable& reference, const Probe& probe) const;
+  Judgement Judge(Probe& probe, const Surfaces& found);
 
   const mil::Signature& signature_;
   Device& emulator_;
-  const std::unique_ptr<Executable> reference_;
+  const ProgramSource source_;
+  const std::unique_ptr<Executable> fast_reference_;
+  std::unique_ptr<Device> exact_emulator_;
+  std::unique_ptr<Executable> exact_reference_;
   const ProbeMaker maker_;
   const Reporter& reporter_;
-  std::vector<Probe> probes_;
+  std::map<int, Probe> probes_;
 };
 
 }  // namespace ane::proof

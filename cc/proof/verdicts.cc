@@ -10,7 +10,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Raise it when the forms, the probes or the file change, so that everything is proved again.
-constexpr std::string_view kVersion = "jax_ane verdict 1";
+constexpr std::string_view kVersion = "jax_ane verdict 2";
 constexpr size_t kDigestSize = 32, kMaxFileBytes = 1 << 16;
 constexpr size_t kMaxUnsaved = 1024;  // Beyond it one is forgotten for each new one, which costs only time.
 
