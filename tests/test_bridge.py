@@ -26,6 +26,7 @@ MIL = EXAMPLES["text"]
 GAIN = np.array([1, 2, 4], np.float16)
 WEIGHTS, _ = runtime.pack_weights([GAIN])
 SHAPE = (1, 1, 2, 3)
+GAIN_BLOB = re.search(r"val = (.*)\];", MIL)[1]
 
 
 @pytest.fixture(scope="module")
@@ -131,12 +132,12 @@ def test_threads_share_a_program_and_an_input(program):
     [
         ("", WEIGHTS, "line 1"),
         (MIL[:-20], WEIGHTS, "line [67]"),
-        (MIL.replace("mul(", "cumsum("), WEIGHTS, "line 6.*cumsum"),
+        (MIL.replace("y = gain", f"y = {GAIN_BLOB.replace('weight.bin', 'other.bin')}"), WEIGHTS, "2 weight files"),
         (MIL.replace("2, 3]> y", "2, 4]> y"), WEIGHTS, "line 6"),
         (MIL, b"", "outside the blob file"),
         (MIL, runtime.pack_weights([np.ones(4, np.float16)])[0], "does not hold"),
     ],
-    ids=["empty", "cut", "operation", "type", "no blob", "wrong blob"],
+    ids=["empty", "cut", "files", "type", "no blob", "wrong blob"],
 )
 def test_bad_mil_is_refused_before_the_device_sees_it(text, weights, message):
     before = ane.stats().compiles

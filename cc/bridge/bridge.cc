@@ -6,10 +6,11 @@
 #include <cstring>
 #include <exception>
 #include <optional>
+#include <set>
 #include <stdexcept>
 
 #include "mil/blob.h"
-#include "mil/types.h"
+#include "mil/check.h"
 #include "runtime/loans.h"
 #include "runtime/runtime.h"
 
@@ -20,10 +21,33 @@ using Mistake = std::invalid_argument;
 
 size_t StrideBytes(const mil::Type& type) { return RowStrideBytes(type.columns(), SizeBytes(type.dtype)); }
 
+// The one weight file is staged under our name for it, whatever the program calls it.
+mil::Code WithOurBlobPath(mil::Code code) {
+  std::set<std::string> paths;
+  for (const mil::Operation& operation : code.program().operations) {
+    for (const auto& [name, literal] : operation.attributes) {
+      if (const auto* blob = std::get_if<mil::BlobRef>(&literal.data)) paths.insert(blob->path);
+    }
+  }
+  if (paths.size() > 1) {
+    throw Mistake(
+        "the program names " + std::to_string(paths.size()) +
+        " weight files, but may have only one (C16); pack the blobs together, and use their new offsets");
+  }
+  if (paths.empty() || *paths.begin() == mil::kBlobPath) return code;
+  const std::string theirs = '"' + *paths.begin() + '"', ours = '"' + std::string(mil::kBlobPath) + '"';
+  std::string text;
+  std::string_view rest = code.text();
+  for (size_t at; (at = rest.find(theirs)) != rest.npos; rest.remove_prefix(at + theirs.size()))
+    text.append(rest.substr(0, at)).append(ours);
+  return text.append(rest);
+}
+
 // The device would find these faults too, but only after trying every form of the program.
-mil::Signature VerifiedSignature(const ProgramSource& source) {
+mil::Signature VerifiedSignature(const ProgramSource& source, const Device& device) {
   const mil::Program& program = source.code.program();
-  mil::Verify(program);
+  const std::optional<std::string> unknown = mil::BeyondTheEmulator(program);
+  if (unknown && device.name() != "ane") throw mil::Error(*unknown);
   for (const mil::Operation& operation : program.operations) {
     for (const auto& [name, literal] : operation.attributes) {
       if (const auto* blob = std::get_if<mil::BlobRef>(&literal.data)) {
@@ -129,9 +153,12 @@ Bridge::Handle Bridge::Compile(std::string name, std::string text, std::string w
   const auto call = Enter();
   // Our parser skips a byte-order mark, but Apple's is not known to.
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  const ProgramSource source{std::move(name), std::move(text), std::move(weights)};
+  const ProgramSource source{.name = std::move(name),
+                             .code = WithOurBlobPath(std::move(text)),
+                             .weights = std::move(weights),
+                             .is_foreign = true};
   auto program = std::make_shared<Program>();
-  program->signature = VerifiedSignature(source);
+  program->signature = VerifiedSignature(source, runtime_.device());
   program->executable = runtime_.device().Load(source);
   return Keep(std::move(program));
 }

@@ -31,7 +31,9 @@ bool IsZero(const Operation& operation) {
 
 class Checker {
  public:
-  Checker(const Program& program, const Chip& chip) : program_(program), chip_(chip) {}
+  // With `only`, all other rules are ignored.
+  Checker(const Program& program, const Chip& chip, std::optional<int> only = std::nullopt)
+      : program_(program), chip_(chip), only_(only) {}
 
   void Run() {
     for (const Operation& operation : program_.operations) {
@@ -53,7 +55,7 @@ class Checker {
   void Report(int number, const Operation& operation, const std::string& finding) {
     const ChipRule& rule = RuleNumbered(number);
     const int limit = rule.LimitOn(chip_.name);
-    if (limit == 0) return;
+    if (limit == 0 || number != only_.value_or(number)) return;
     broken_.emplace(number, "line " + std::to_string(operation.line) + ": `" + operation.name + "` " +
                                 finding + " (" + std::string(rule.id) + ": " + std::string(rule.statement) +
                                 (limit > 1 ? "; the limit is " + std::to_string(limit) : "") + ")");
@@ -153,11 +155,51 @@ class Checker {
 
   const Program& program_;
   const Chip& chip_;
+  const std::optional<int> only_;
   std::map<int, std::string> broken_;
 };
 
 }  // namespace
 
 void Check(const Program& program, const Chip& chip) { Checker(program, chip).Run(); }
+
+// The emulator imitates the zeros of C14, and its results are not probed.
+void CheckForeign(const Program& program, const Chip& chip, bool on_emulator) {
+  on_emulator ? Checker(program, chip, 14).Run() : Verify(program);
+}
+
+std::optional<std::string> UnseenHazard(const Program& program, const Chip& chip) {
+  try {
+    Checker(program, chip, 12).Run();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+std::optional<std::string> BeyondTheEmulator(const Program& program) {
+  std::optional<std::string> first;
+  for (const Operation& operation : program.operations) {
+    const std::string line = "line " + std::to_string(operation.line) + ": ";
+    if (operation.is_input()) {
+      const DType dtype = operation.type.dtype;
+      const bool is_storable =
+          dtype == DType::kFp16 || dtype == DType::kFp32 || dtype == DType::kInt8 || dtype == DType::kBool;
+      if (!is_storable && !first) first = line + "`" + operation.name + "` is a " + ToString(operation.type);
+      continue;
+    }
+    Type type = operation.type;
+    try {
+      type = InferType(program, operation);
+    } catch (const Error& error) {
+      if (!first) first = line + error.what();
+    }
+    if (type != operation.type) {
+      throw Error(line + "`" + operation.name + "` is declared " + ToString(operation.type) + ", but " +
+                  operation.kind + " gives " + ToString(type));
+    }
+  }
+  return first;
+}
 
 }  // namespace ane::mil

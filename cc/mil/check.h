@@ -1,6 +1,9 @@
 // Holds a program to a chip's rules (chips/chips.h).
 #pragma once
 
+#include <optional>
+#include <string>
+
 #include "chips/chips.h"
 #include "mil/ir.h"
 
@@ -8,5 +11,15 @@ namespace ane::mil {
 
 // Throws an Error if the program fails Verify, or else one that lists the rules that it breaks, by line.
 void Check(const Program& program, const Chip& chip);
+
+// The same for somebody else's program, which the device judges: no disputed or cautious rule counts.
+void CheckForeign(const Program& program, const Chip& chip, bool on_emulator);
+
+// Where a verified program breaks a rule whose symptom no probe brings out.
+std::optional<std::string> UnseenHazard(const Program& program, const Chip& chip);
+
+// The first thing in the program that the emulator cannot run, which Apple's compiler may yet know. Throws an
+// Error if the program is certainly malformed.
+std::optional<std::string> BeyondTheEmulator(const Program& program);
 
 }  // namespace ane::mil

@@ -6,6 +6,7 @@
 #include <locale>
 #include <span>
 #include <sstream>
+#include <tuple>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -18,6 +19,7 @@ namespace {
 constexpr size_t kMaxTextBytes = size_t{64} << 20;
 constexpr size_t kMaxOperations = 200'000;
 constexpr size_t kMaxWordBytes = 1024;
+constexpr size_t kMaxResults = 1024;
 
 bool IsWordCharacter(char c) {
   return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_' || c == '.' ||
@@ -258,8 +260,13 @@ class Parser {
   void ParseOperation() {
     Operation operation;
     operation.line = token_line_;
-    operation.type = ParseType();
-    operation.name = Identifier();
+    std::vector<std::pair<Type, std::string>> results;
+    do {
+      if (results.size() == kMaxResults)
+        throw Error("an operation has more than " + std::to_string(kMaxResults) + " results");
+      Type type = ParseType();
+      results.emplace_back(std::move(type), Identifier());
+    } while (Accept(","));
     Expect("=");
     operation.kind = Identifier();
     List("(", ")", [&] {
@@ -284,7 +291,12 @@ class Parser {
       operation.attributes.erase("name");
     }
     Expect(";");
-    Define(std::move(operation));
+    std::tie(operation.type, operation.name) = results[0];
+    const int line = operation.line;
+    const ValueId first = Define(std::move(operation));
+    // The emulator knows no operation of several results, but a device may be given the text.
+    for (const auto& [type, name] : std::span(results).subspan(1))
+      Define({"a further result", name, type, {{"of", {first}}}, {}, line});
   }
 
   void SkipBuildInfo() {

@@ -9,6 +9,7 @@
 #include "mil/check.h"
 #include "mil/printer.h"
 #include "mil/types.h"
+#include "proof/foreign.h"
 
 namespace ane::proof {
 namespace {
@@ -114,10 +115,14 @@ class Ladder::Candidate {
   const ProgramSource& source;
 
  private:
+  void Check(const mil::Program& program, const Chip& chip) const {
+    source.is_foreign ? mil::CheckForeign(program, chip, !ladder_.is_engine_) : mil::Check(program, chip);
+  }
+
   std::unique_ptr<Executable> Load(const Rung& rung, size_t route, const std::string& weights) {
     const Chip& chip = ChipNamed(ladder_.chip());
     if (&rung == kRungs) {
-      mil::Check(program_, chip);
+      Check(program_, chip);
       return ladder_.loader_.Load({source.name, source.code, weights, route, source.is_backward});
     }
     Form form = rung.is_packed    ? Packed(program_, chip)
@@ -126,7 +131,7 @@ class Ladder::Candidate {
     std::vector<mil::Code> pieces;
     for (const auto& step : form.steps) {
       if (const auto* run = std::get_if<Form::Run>(&step)) {
-        mil::Check(pieces.emplace_back(run->program, rung.dialect).program(), chip);
+        Check(pieces.emplace_back(run->program, rung.dialect).program(), chip);
       }
     }
     std::vector<std::unique_ptr<Executable>> programs;
@@ -314,6 +319,10 @@ std::unique_ptr<Executable> Ladder::Choose(Candidate& candidate, bool& on_cpu) {
 std::unique_ptr<Executable> Ladder::Load(const ProgramSource& source, ProbeMaker maker) {
   std::lock_guard lock(mutex_);
   try {
+    if (source.is_foreign) {
+      if (auto unproved = LoadIfUnprovable(source, *inner_, loader_, host_.reporter))
+        return std::make_unique<Trusted>(*this, source, std::move(unproved), false);
+    }
     Candidate candidate(*this, source, std::move(maker));
     bool on_cpu = false;
     std::unique_ptr<Executable> executable = Choose(candidate, on_cpu);

@@ -77,7 +77,7 @@ class Chip:
     def flushes_subnormals(self) -> bool: ...
 
 class Rule:
-    """One of the constraints C1 to C23."""
+    """One of the constraints C1 to C29."""
 
     @property
     def id(self) -> str: ...

@@ -77,7 +77,7 @@ ane::Device& Emulator() {
 }
 
 std::unique_ptr<ane::Executable> Load(std::string mil, EngineSource source) {
-  return Emulator().Load({"main", std::move(mil), {source.weights, source.weights_size}});
+  return Emulator().Load({"main", WithoutRelu(std::move(mil)), {source.weights, source.weights_size}});
 }
 
 bool Exceeds(long count, const char* setting) {

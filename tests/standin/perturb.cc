@@ -40,6 +40,13 @@ class Rewriter : public Builder {
 
 }  // namespace
 
+std::string WithoutRelu(std::string mil) {
+  const std::string relu = "= relu(";
+  for (size_t at = 0; (at = mil.find(relu, at)) != mil.npos;)
+    mil.replace(at, relu.size(), "= maximum(y = fp16(0), ");
+  return mil;
+}
+
 Program Perturb(const Program& program, bool noise, bool other_knots) {
   const std::set<std::string> tabulated{"sigmoid", "silu", "tanh"};
   const std::set<std::string> inexact{"conv",        "exp",        "inverse", "log",     "matmul",
