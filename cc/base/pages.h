@@ -2,9 +2,12 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstddef>
 #include <cstdint>
+#include <fstream>
+#include <string>
 
 #if defined(__GLIBC__)
 #include <malloc.h>
@@ -23,6 +26,29 @@ inline void ExpectToFill([[maybe_unused]] void* data, [[maybe_unused]] size_t si
                   begin = address / kHugePageBytes * kHugePageBytes;
   const uintptr_t end = (address + size_bytes + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+// The same for all of the mapping in which `data` lies. XLA keeps a run's temporaries in one, so this also
+// reaches those that we never see, such as the optimizer's. Looking it up takes most of a millisecond.
+inline void ExpectToFillMapping([[maybe_unused]] void* data) {
+#if defined(MADV_HUGEPAGE)
+  constexpr size_t kLargestHeapBytes = 64 << 20;  // Up to here it may be a heap of glibc's, which is reused.
+  constexpr int kPopulateWrite = 23;              // Older headers lack MADV_POPULATE_WRITE.
+  std::ifstream maps("/proc/self/maps");
+  uintptr_t begin, end;
+  char dash;
+  for (std::string rest; std::getline(maps >> std::hex >> begin >> dash >> end, rest);) {
+    if (reinterpret_cast<uintptr_t>(data) >= end) continue;
+    const size_t size_bytes = end - begin;
+    if (size_bytes <= kLargestHeapBytes || rest.ends_with("[heap]")) return;
+    madvise(reinterpret_cast<void*>(begin), size_bytes, MADV_HUGEPAGE);
+    // A virtual machine gives free huge pages back to its host within seconds, and they then cost many times
+    // as much. So the last run's are taken at once, where memory is plentiful.
+    const size_t spare_bytes = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE) / 8;
+    if (size_bytes <= spare_bytes) madvise(reinterpret_cast<void*>(begin), size_bytes, kPopulateWrite);
+    return;
+  }
 #endif
 }
 

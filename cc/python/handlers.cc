@@ -1,5 +1,6 @@
 #include "python/handlers.h"
 
+#include <atomic>
 #include <exception>
 #include <stdexcept>
 #include <string_view>
@@ -117,8 +118,18 @@ Kernel Copy(std::string_view key, std::string_view name, std::string_view plan, 
           std::string(backward_mil)};
 }
 
+// Once in each run that is large enough to repay it.
+void PrepareTemporaries(RunId run, ffi::RemainingRets rets) {
+  constexpr size_t kLeastResultBytes = 512 << 10;
+  static std::atomic<RunId> prepared = 0;
+  ffi::ErrorOr<ffi::Result<ffi::AnyBuffer>> first = rets.get<ffi::AnyBuffer>(0);
+  if (!first.has_value() || (*first)->size_bytes() < kLeastResultBytes) return;
+  if (prepared.exchange(run) != run) ExpectToFillMapping((*first)->untyped_data());
+}
+
 ffi::Future OnForward(ffi::RunId run, std::string_view key, std::string_view name, std::string_view plan,
                       std::string_view forward_mil, ffi::RemainingArgs args, ffi::RemainingRets rets) {
+  PrepareTemporaries(run.run_id, rets);
   return Enqueue(Dispatcher::Get().forward_lane, "forward pass of kernel ", name, args, rets, [&] {
     return [run, kernel = Copy(key, name, plan, forward_mil, "")](Runtime& runtime, Arrays in, Arrays out) {
       ForwardCall(runtime, run.run_id, kernel, in, out);
