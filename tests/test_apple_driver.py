@@ -90,6 +90,10 @@ def test_the_systems_cache_spares_compiles_until_its_entry_fails(mac):
             with fails("load", "(too many programs)"):
                 load(device)
             assert counts()["purges"] == 2
+        for fault in ("full_engine", "no_resources"):
+            with configured(**{fault: "1-"}), fails("load", "(too many programs)"):
+                load(device, -probe.GAIN)
+        assert counts()["purges"] == 2
         """,
     )
 
@@ -153,6 +157,10 @@ FAILURES = [
     ({"fail_compile": 1, "no_reasons": 1}, "compile", "(passing)", "gave no reason"),
     ({"crash_service": 1}, "compile", "(passing)", "ANECompilerService"),
     ({"starve_service": 1}, "compile", "(passing)", "failed to allocate"),
+    ({"refuse_sort": "blobs"}, "compile", "(lasting)", "ANECCompile() FAILED", "Couldn't do topological sort"),
+    ({"full_engine": "1-"}, "load", "(too many programs)", "0x50004"),
+    ({"no_resources": "1-"}, "load", "(too many programs)", "no ANE resources"),
+    ({"cancel_evaluate": "1-"}, "evaluate", "(passing)", "Request cancelled"),
     ({"max_compiles": 1}, "compile", "(too many compiles)"),
     ({"max_compiles": 1, "no_reasons": 1}, "compile", "(too many compiles)"),
     ({"refuse_load": "over_1"}, "load", "(lasting)", "status=0x20004"),

@@ -66,6 +66,20 @@ def test_failures_end_in_right_results_or_a_clear_error(mac):
                 new_product()()
             assert seen.verdicts == [("in-memory", "separate inputs")], (fault, seen)
 
+        # A cancelled request is made again, on the program as it is loaded.
+        product = new_product()
+        product()
+        with scene(cancel_evaluate="1-5") as seen:
+            product()
+        assert seen.counts["evaluations"] >= 6 and seen.counts["loads"] == 0 and not seen.notices, seen
+
+        # Another process has filled the engine, and ends while we wait.
+        for fault in ("full_engine", "no_resources"):
+            with scene(**{fault: "1-14"}) as seen:
+                new_product()()
+            assert seen.verdicts == [("in-memory", "separate inputs")], (fault, seen)
+            assert ("another process" in seen.notices) == (fault == "full_engine"), "it is said once"
+
         # What spoils every program is an error that is not remembered.
         for faults, cause in [
             ({"crash_service": "1-"}, "ANECompilerService"),
@@ -180,12 +194,13 @@ def test_no_framework_at_all(mac):
 
 
 @pytest.mark.slow
-def test_the_compiler_rests_after_a_failure(mac):
+def test_the_compiler_rests_after_every_failure(mac):
+    """The stand-in counts a compile that comes sooner as a violation."""
     script = """
-        product = new_product()
-        with scene(refuse_compile="several_inputs") as seen:
-            start = time.monotonic()
-            product()
-        assert time.monotonic() - start >= 2 and "gets a rest" in seen.notices
+        new_product()()
+        for fault in ({"refuse_sort": "matmul"}, {"crash_service": "1-3"}, {"max_compiles": 1}):
+            with scene(**fault) as seen:
+                new_product()()
+            assert seen.notices.count("gets a rest") >= seen.counts["failed_compiles"] - 1 > 0, seen
         """
-    run(mac, script, env={"JAX_ANE_BACKOFF_SECONDS": "2"})
+    run(mac, script, env=AUTO | {"JAX_ANE_BACKOFF_SECONDS": "0.2"}, rest_ms=200)

@@ -66,6 +66,11 @@ ProgramSource TrivialProgram(mil::Dialect dialect) {
   return {"a trivial program", mil::Code(builder.program(), dialect), ""};
 }
 
+bool IsRejection(const DeviceError& error) {
+  return error.step == Step::kCompile &&
+         (error.kind == Kind::kLasting || std::string_view(error.what()).ends_with(apple::kNoReason));
+}
+
 // A route, and what its past says about its failures.
 class OpenRoute {
  public:
@@ -75,35 +80,20 @@ class OpenRoute {
   const std::string& name() const { return name_; }
 
   std::unique_ptr<Executable> Load(const ProgramSource& source) {
-    try {
-      std::unique_ptr<Executable> executable = route_->Load(source, Route::Cache::kUse);
-      accepted_ = source.code.text().starts_with("program(1.0)") ? mil::Dialect::k1_0 : mil::Dialect::k1_3;
-      return executable;
-    } catch (DeviceError& error) {
-      if (IsRejection(error)) error.kind = Reconsider(error.kind);
-      throw;
-    }
-  }
-
- private:
-  static bool IsRejection(const DeviceError& error) {
-    return error.step == Step::kCompile &&
-           (error.kind == Kind::kLasting || std::string_view(error.what()).ends_with(apple::kNoReason));
+    std::unique_ptr<Executable> executable = route_->Load(source, Route::Cache::kUse);
+    accepted_ = source.code.text().starts_with("program(1.0)") ? mil::Dialect::k1_0 : mil::Dialect::k1_3;
+    return executable;
   }
 
   // A process that has used up its compiles (C11) is told just what one with a bad program is told, and the
   // number allowed varies. What tells them apart is whether a trivial program still compiles.
-  Kind Reconsider(Kind kind) {
-    const std::optional<mil::Dialect> dialect = accepted_;
-    if (!dialect) return kind;
-    try {
-      route_->Load(TrivialProgram(*dialect), Route::Cache::kBypass);
-    } catch (const DeviceError& error) {
-      if (error.step == Step::kCompile) return IsRejection(error) ? Kind::kTooManyCompiles : Kind::kPassing;
-    }
-    return kind;
+  bool MayBeCapped(const DeviceError& error) const { return IsRejection(error) && accepted_.load(); }
+
+  std::unique_ptr<Executable> CompileTrivialProgram() {
+    return route_->Load(TrivialProgram(*accepted_.load()), Route::Cache::kBypass);
   }
 
+ private:
   const std::string name_;
   const std::unique_ptr<Route> route_;
   std::atomic<std::optional<mil::Dialect>> accepted_{std::nullopt};  // That of the last program to load.
@@ -131,6 +121,17 @@ class AppleDevice final : public Device {
 
   std::unique_ptr<Executable> Load(const ProgramSource& source) override {
     return turns_.Load([&] { return routes_.at(source.route)->Load(source); });
+  }
+
+  Kind Reconsider(const DeviceError& error, size_t route, const std::function<void()>& rest) override {
+    if (!routes_.at(route)->MayBeCapped(error)) return error.kind;
+    rest();
+    try {
+      routes_[route]->CompileTrivialProgram();
+    } catch (const DeviceError& second) {
+      if (second.step == Step::kCompile) return IsRejection(second) ? Kind::kTooManyCompiles : Kind::kPassing;
+    }
+    return error.kind;
   }
 
  private:

@@ -104,7 +104,7 @@ class E5rtExecutable final : public Executable {
       for (size_t i = 0; i < inputs.size(); ++i) parts_->inputs[i].CopyFrom(inputs[i]);
       {
         std::lock_guard lock(host_->evaluate_mutex);
-        api_->execute(parts_->stream.get());
+        Submit([&] { api_->execute(parts_->stream.get()); });
       }
       for (size_t i = 0; i < outputs.size(); ++i) parts_->outputs[i].CopyTo(outputs[i]);
     });

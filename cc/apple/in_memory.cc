@@ -77,7 +77,7 @@ class InMemoryExecutable final : public Executable {
       Id sources = Wrappers(slots_.inputs, inputs), results = Wrappers(slots_.outputs, outputs);
       Id request = framework_.new_request.OnClass(sources, input_indices_.get(), results,
                                                   output_indices_.get(), kNil, kNil, objc_.Number(0));
-      Check(framework_.evaluate, options_.get(), Require(request, "a request"));
+      Submit([&] { Check(framework_.evaluate, options_.get(), Require(request, "a request")); });
     });
   }
 
@@ -108,8 +108,8 @@ class InMemoryExecutable final : public Executable {
       // A full engine is not the entry's fault, and this process may be unable to compile it again. But
       // "must re-compile" may also mean what it says, and does once we have nothing left to unload.
       const std::runtime_error error(*failure);
-      if (loaded_programs > 0 && KindOf(Step::kLoad, error) == DeviceError::Kind::kTooManyPrograms)
-        throw error;
+      const bool may_be_stale = loaded_programs == 0 && failure->find("re-compile") != std::string::npos;
+      if (!may_be_stale && KindOf(Step::kLoad, error) == DeviceError::Kind::kTooManyPrograms) throw error;
     }
     // An entry that does not load may be damaged or out of date.
     framework_.purge.On(model_.get());

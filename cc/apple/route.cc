@@ -1,6 +1,9 @@
 #include "apple/route.h"
 
+#include <chrono>
+#include <optional>
 #include <string_view>
+#include <thread>
 
 namespace ane::apple {
 namespace {
@@ -9,13 +12,17 @@ using Kind = DeviceError::Kind;
 using Step = DeviceError::Step;
 
 struct KnownError {
-  Step step;
+  std::optional<Step> step;  // None for any.
   std::string_view text;
   Kind kind;
 };
 
 // The first that matches counts. docs/hardware.md says who reported each.
 constexpr KnownError kKnownErrors[] = {
+    {std::nullopt, "topological sort", Kind::kLasting},  // A Code 22 that is the graph's fault (C26).
+    {std::nullopt, "0x50004", Kind::kTooManyPrograms},
+    {std::nullopt, "no ANE resources", Kind::kTooManyPrograms},
+    {std::nullopt, "appleneuralengine Code 54:", Kind::kTooManyPrograms},
     // These may be the cause beneath an `ANECCompile() FAILED`.
     {Step::kCompile, "Code 22:", Kind::kPassing},
     {Step::kCompile, "com.apple.ANECompilerService", Kind::kPassing},
@@ -32,13 +39,33 @@ constexpr KnownError kKnownErrors[] = {
     {Step::kEvaluate, "IOSurface smaller", Kind::kLasting},
 };
 
+// A power transition is reported to last 8 to 15 ms, and cancels the requests that arrive meanwhile.
+constexpr std::chrono::milliseconds kRequestRetryDelay(3);
+constexpr int kMaxRequestRetries = 16;
+
+bool IsMomentary(std::string_view text) {
+  return text.find("Request cancelled") != text.npos || text.find("(transient; retry") != text.npos;
+}
+
 }  // namespace
+
+void Submit(const std::function<void()>& request) {
+  for (int retries = 0;; ++retries) {
+    try {
+      return request();
+    } catch (const std::runtime_error& error) {
+      if (retries == kMaxRequestRetries || !IsMomentary(error.what())) throw;
+    }
+    std::this_thread::sleep_for(kRequestRetryDelay);
+  }
+}
 
 Kind KindOf(Step step, const std::exception& error) {
   if (dynamic_cast<const std::invalid_argument*>(&error)) return Kind::kLasting;
   const std::string_view text = error.what();
   for (const KnownError& known : kKnownErrors) {
-    if (known.step == step && text.find(known.text) != std::string_view::npos) return known.kind;
+    if (known.step.value_or(step) == step && text.find(known.text) != std::string_view::npos)
+      return known.kind;
   }
   return Kind::kPassing;
 }

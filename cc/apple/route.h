@@ -1,6 +1,7 @@
 // What the routes to the engine have in common.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -17,6 +18,9 @@ namespace ane::apple {
 
 // Our own refusals are std::invalid_argument, and last. Apple's last only if their text is known to.
 DeviceError::Kind KindOf(DeviceError::Step step, const std::exception& error);
+
+// Makes a request of the engine, and again if it is turned away before it has run.
+void Submit(const std::function<void()>& request);
 
 // What a device shares with its routes, surfaces and programs.
 struct Host {

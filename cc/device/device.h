@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -20,8 +21,8 @@ class DeviceError : public std::runtime_error {
   // What the failure says about trying again.
   enum class Kind {
     kLasting,          // This program will always fail so on this system. The only kind that is remembered.
-    kPassing,          // Says nothing of the program: a crashed service, Code 22, a full disk.
-    kTooManyPrograms,  // C11: it may work once other programs are unloaded.
+    kPassing,          // Says nothing of the program: a crashed or starved service, a full disk.
+    kTooManyPrograms,  // C11: it may work once other programs, of any process, are unloaded.
     kTooManyCompiles,  // C11: this process may compile no more, but another may.
   };
   DeviceError(Step step, const std::string& message, Kind kind = Kind::kLasting)
@@ -103,6 +104,11 @@ class Device {
   // At least `size_bytes` long. The contents are unspecified.
   virtual std::unique_ptr<Surface> NewSurface(size_t size_bytes) = 0;
   virtual std::unique_ptr<Executable> Load(const ProgramSource& source) = 0;
+  // The true kind of an error of Load. If it takes another compile to find out, `rest` is called before.
+  virtual DeviceError::Kind Reconsider(const DeviceError& error, size_t /*route*/,
+                                       const std::function<void()>& /*rest*/) {
+    return error.kind;
+  }
 };
 
 }  // namespace ane

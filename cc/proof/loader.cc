@@ -14,6 +14,8 @@ using Kind = DeviceError::Kind;
 using Step = DeviceError::Step;
 
 constexpr int kMaxPassingFailures = 2;
+// Each lasts a third of the back-off. A process's programs stay loaded for up to 7 s after it ends.
+constexpr int kMaxWaitsForRoom = 12;
 
 }  // namespace
 
@@ -89,16 +91,54 @@ bool Loader::TrimTo(size_t (*keep)(size_t loaded)) {
   return residents_.size() < before;
 }
 
+void Loader::BeginRest() {
+  const std::chrono::duration<double> rest(settings_.backoff_seconds);
+  quiet_until_ = Clock::now() + std::chrono::duration_cast<Clock::duration>(rest);
+}
+
+void Loader::FinishRest() {
+  const auto left = std::chrono::ceil<std::chrono::seconds>(quiet_until_ - Clock::now());
+  if (left.count() <= 0) return;
+  reporter_.announce_once(
+      "back-off " + std::to_string(++rests_),
+      "a compile failed, so the system's compiler gets a rest of " + std::to_string(left.count()) + " s");
+  std::this_thread::sleep_until(quiet_until_);
+}
+
+std::unique_ptr<Executable> Loader::LoadOnDevice(const ProgramSource& source) {
+  FinishRest();
+  try {
+    return device_.Load(source);
+  } catch (DeviceError& error) {
+    if (error.step == Step::kCompile || error.kind == Kind::kPassing) BeginRest();
+    const Kind kind = device_.Reconsider(error, source.route, [&] { FinishRest(); });
+    if (kind != std::exchange(error.kind, kind)) BeginRest();  // Another compile has failed.
+    throw;
+  }
+}
+
+// The cap is shared with other processes, so it is no guide to later loads.
+bool Loader::MakeRoom() {
+  if (TrimTo([](size_t loaded) { return loaded / 2; })) {
+    reporter_.announce_once(
+        "load cap", "the device holds no more programs; older ones are unloaded, and load again when needed");
+    return true;
+  }
+  if (waits_for_room_ == kMaxWaitsForRoom) return false;
+  ++waits_for_room_;
+  reporter_.announce_once("full",
+                          "the device is full, perhaps of another process's programs; waiting for room");
+  std::this_thread::sleep_for(std::chrono::duration<double>(settings_.backoff_seconds / 3));
+  return true;
+}
+
 std::unique_ptr<Executable> Loader::LoadPatiently(const ProgramSource& source) {
   for (int passing_failures = 0;;) {
-    if (Clock::now() < quiet_until_) {
-      reporter_.announce_once("back-off",
-                              "a compile failed; the system's compiler gets a rest after each such failure");
-      std::this_thread::sleep_until(quiet_until_);
-    }
     const bool capped = capped_routes_.contains(source.route);
     try {
-      return capped ? LoadThroughHelper(source) : device_.Load(source);
+      std::unique_ptr<Executable> executable = capped ? LoadThroughHelper(source) : LoadOnDevice(source);
+      waits_for_room_ = 0;
+      return executable;
     } catch (const DeviceError& error) {
       if (error.kind == Kind::kTooManyCompiles) {
         if (capped) throw;
@@ -106,17 +146,12 @@ std::unique_ptr<Executable> Loader::LoadPatiently(const ProgramSource& source) {
         reporter_.announce_once(
             "compile cap", "the system allows this process no more compiles; helper processes take over");
       } else if (error.kind == Kind::kTooManyPrograms) {
-        // The cap is shared with other processes, so it is no guide to later loads.
-        if (!TrimTo([](size_t loaded) { return loaded / 2; })) throw;
-        reporter_.announce_once(
-            "load cap",
-            "the device holds no more programs; older ones are unloaded, and load again when needed");
-      } else {
-        if (error.step == Step::kCompile || error.kind == Kind::kPassing) {
-          const std::chrono::duration<double> rest(settings_.backoff_seconds);
-          quiet_until_ = Clock::now() + std::chrono::duration_cast<Clock::duration>(rest);
-        }
-        if (error.kind == Kind::kLasting || ++passing_failures == kMaxPassingFailures) throw;
+        if (MakeRoom()) continue;
+        throw DeviceError(error.step,
+                          std::string(error.what()) + "; it is full, so end other processes that use it",
+                          error.kind);
+      } else if (error.kind == Kind::kLasting || ++passing_failures == kMaxPassingFailures) {
+        throw;
       }
     }
   }
@@ -124,14 +159,16 @@ std::unique_ptr<Executable> Loader::LoadPatiently(const ProgramSource& source) {
 
 std::unique_ptr<Executable> Loader::LoadThroughHelper(const ProgramSource& source) {
   std::string outcome = "a helper process compiled it, but the system does not share the result";
+  FinishRest();
   try {
     CompileInHelper(settings_.compile_helper, device_.routes().at(source.route), source);
   } catch (const DeviceError& error) {
+    BeginRest();
     if (error.kind == Kind::kLasting) throw;
     outcome = error.what();  // The system's cache may have the program all the same.
   }
   try {
-    return device_.Load(source);
+    return LoadOnDevice(source);
   } catch (const DeviceError& error) {
     if (error.kind != Kind::kTooManyCompiles) throw;
     throw DeviceError(Step::kCompile,

@@ -44,7 +44,13 @@ class Loader {
   // Unloads programs that are not running, oldest first but for those that are spared. Returns whether there
   // were any.
   bool TrimTo(size_t (*keep)(size_t loaded));
+  // Unloads programs of ours, or else waits for another process to. Returns false once it has given up.
+  bool MakeRoom();
+  // No compile starts until a rest is over.
+  void BeginRest();
+  void FinishRest();
   std::unique_ptr<Executable> LoadPatiently(const ProgramSource& source);
+  std::unique_ptr<Executable> LoadOnDevice(const ProgramSource& source);
   std::unique_ptr<Executable> LoadThroughHelper(const ProgramSource& source);
 
   Device& device_;
@@ -56,6 +62,7 @@ class Loader {
 
   std::mutex load_mutex_;  // Guards the rest.
   std::chrono::steady_clock::time_point quiet_until_;
+  int rests_ = 0, waits_for_room_ = 0;  // The waits count from the last load that succeeded.
   std::set<size_t> capped_routes_;
 };
 

@@ -11,20 +11,25 @@ Both routes reach one engine, and meet its faults alike. `env={"JAX_ANE_ROUTE": 
 
 Faults take the occasions on which they strike, as in 3, "1-2" or "2-":
     fail_compile, crash_service, starve_service, fail_load, fail_evaluate, fail_unload, fail_surface, fail_lock,
-    fail_buffer (e5rt); and, as Objective-C exceptions, raise_compile, raise_load, raise_evaluate, raise_unload.
-These strike every program that has one of the traits in a list such as "several_inputs,concat":
-    refuse_compile, refuse_load, refuse_evaluate, and zeros, which succeeds and writes nothing else.
-    Traits: any, several_inputs, several_outputs, blobs, dialect_1.3, dialect_1.0, an operation's name, and over_N for
-    more than N operations, constants aside.
+    fail_buffer (e5rt), cancel_evaluate (a power transition), full_engine (0x50004), no_resources (Code 54);
+    and, as Objective-C exceptions, raise_compile, raise_load, raise_evaluate, raise_unload.
+These strike every program that has one of the traits in a list such as "several_inputs,concat+over_20":
+    refuse_compile, refuse_sort (Code 22), refuse_load, refuse_evaluate; zeros and nans, which write nothing else.
+    Traits: any, several_inputs, inputs_over_N, several_outputs, blobs, dialect_1.3, dialect_1.0, an operation's name,
+    over_N for more than N operations, constants aside; sole_identity (C17), read_outputs (C24), narrow_ports,
+    narrow_products and narrow_tensors (C25), transposed_input, shared_factor and streamed_attention (C26),
+    long_attention (C27), long_softmax (C28), scalar_branch, constant_numerator and batch_broadcast (no precedent).
+zero_results names one kind of operation, which alone gives zeros. With rest_ms, it is a violation to compile sooner
+than that after a failed compile.
 Caps for each process: max_loaded, max_compiles. The compiled programs of all of a Mac's processes are shared.
 Switches: virtual_machine, no_engine, no_reasons, no_attributes, equal_surfaces (C7), padded_buffers (e5rt);
     wider_rows and reverse_order, which the model reports; secretly_wider_rows and swap_inputs, which it does not;
     noise (2 ulp after each inexact operation) and other_knots, for programs loaded from then on;
     exact (the silicon's arithmetic) and zero_overflow (the same, but an overflowing sum is zero), from the start only.
 Texts: brand, identifier, missing_class, changed_selector. `Mac.remove` takes a library away.
-Counters: compiles, purges, loads, unloads, wrappers, requests, evaluations (of which e5rt_evaluations), sgemm_calls,
-    sgemm_flops, violations, and live_objects, live_pools, live_programs, live_references, live_surfaces,
-    live_surface_bytes.
+Counters: compiles, failed_compiles, purges, loads, unloads, wrappers, requests, evaluations (of which
+    e5rt_evaluations), sgemm_calls, sgemm_flops, violations, and live_objects, live_pools, live_programs,
+    live_references, live_surfaces, live_surface_bytes.
 
 To add one, call a function of control.h with a new name.
 """

@@ -35,7 +35,7 @@ LIBRARIES = {
     "System/Library/Frameworks/CoreFoundation.framework/CoreFoundation": (["core_foundation.m"], [SYSTEM, OBJC]),
     IOSURFACE: (["surface.m"], [SYSTEM, OBJC]),
     "System/Library/Frameworks/Accelerate.framework/Accelerate": (["accelerate.cc"], [SYSTEM]),
-    ENGINE: (["engine.cc", "perturb.cc", *EMULATOR], [SYSTEM]),
+    ENGINE: (["engine.cc", "perturb.cc", "traits.cc", *EMULATOR], [SYSTEM]),
     "System/Library/PrivateFrameworks/AppleNeuralEngine.framework/AppleNeuralEngine": (
         ["framework.m", "model.m"],
         [SYSTEM, OBJC, FOUNDATION, IOSURFACE, ENGINE],

@@ -55,8 +55,14 @@ const char* read_surface(Surface* surface, void* to, size_t size) {
 
 const char* load_program(Executable** program, Device* device, const char* mil, const char* blobs,
                          size_t size, size_t route) {
-  return Failure(
-      [&] { *program = device->Load({"probe", std::string(mil), {blobs, size}, route}).release(); });
+  return Failure([&] {
+    try {
+      *program = device->Load({"probe", std::string(mil), {blobs, size}, route}).release();
+    } catch (ane::DeviceError& error) {
+      error.kind = device->Reconsider(error, route, [] {});
+      throw;
+    }
+  });
 }
 
 const char* evaluate(Executable* program, Surface** surfaces, size_t inputs, size_t outputs) {

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <memory>
-#include <set>
-#include <sstream>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,7 @@
 #include "mil/parser.h"
 #include "mil/printer.h"
 #include "perturb.h"
+#include "traits.h"
 
 namespace {
 
@@ -24,41 +26,6 @@ using Access = ane::Surface::Access;
 constexpr const char* kEngineDomain = "com.apple.appleneuralengine";
 constexpr const char* kCompilerDomain = "com.apple.appleneuralengine.compiler";
 constexpr EngineError kSuccess{};
-
-// What a fault can pick a program by.
-class Traits {
- public:
-  Traits(EngineSource source, const ane::mil::Program& program) {
-    int inputs = 0;
-    for (const ane::mil::Operation& operation : program.operations) {
-      inputs += operation.is_input();
-      if (operation.is_input() || operation.kind == "const") continue;
-      names_.insert(operation.kind);
-      ++operations_;
-    }
-    if (inputs > 1) names_.insert("several_inputs");
-    if (program.outputs.size() > 1) names_.insert("several_outputs");
-    if (source.weights_size) names_.insert("blobs");
-    const bool older =
-        std::string_view(source.mil, source.mil_size).find("program(1.0)") != std::string::npos;
-    names_.insert(older ? "dialect_1.0" : "dialect_1.3");
-  }
-
-  // Whether the program has any of the traits that the setting lists.
-  bool Match(const char* setting) const {
-    const char* value = standin_setting(setting);
-    std::istringstream list(value ? value : "");
-    for (std::string trait; std::getline(list, trait, ',');) {
-      if (trait.starts_with("over_") ? operations_ > std::stoi(trait.substr(5)) : names_.contains(trait))
-        return true;
-    }
-    return false;
-  }
-
- private:
-  std::set<std::string> names_{"any"};
-  int operations_ = 0;
-};
 
 std::atomic<long> compiles, loaded;
 
@@ -96,6 +63,51 @@ EngineError Rejection(const std::string& cause) {
 
 EngineError Full() { return {kEngineDomain, 4, "GetANEFModel: must re-compile", nullptr}; }
 
+EngineError Compile(EngineSource source) {
+  if (standin_fault("crash_service")) {
+    return {"NSCocoaErrorDomain", 4097,
+            "connection to service named com.apple.ANECompilerService was interrupted", nullptr};
+  }
+  if (standin_fault("starve_service")) return {kCompilerDomain, 22, "failed to allocate memory", nullptr};
+  // Nobody reports an error of its own for this, so it looks like any rejection.
+  if (Exceeds(++compiles, "max_compiles")) return Rejection("CompilationFailure");
+  if (standin_fault("fail_compile")) return Rejection("InvalidMILProgram: injected fail_compile");
+  try {
+    const std::string mil(source.mil, source.mil_size);
+    const Traits traits(source, ane::mil::Parse(mil));
+    if (traits.Match("refuse_compile")) return Rejection("InvalidMILProgram: injected refuse_compile");
+    if (traits.Match("refuse_sort")) {
+      EngineError error = Rejection("CompilationFailure");
+      error.root_code = 22;
+      error.root = "Compiler internal error: Couldn't do topological sort";
+      return error;
+    }
+    Load(mil, source);
+  } catch (const std::exception& error) {
+    // A full engine does not stop the compiler.
+    const auto* failure = dynamic_cast<const ane::DeviceError*>(&error);
+    if (!failure || failure->step != ane::DeviceError::Step::kLoad)
+      return Rejection(std::string("InvalidMILProgram: ") + error.what());
+  }
+  return kSuccess;
+}
+
+// All of a Mac's processes share the compiler service, so a file holds the time of its last failure.
+void WatchTheRest(bool has_failed) {
+  namespace fs = std::filesystem;
+  const char* rest_ms = standin_setting("rest_ms");
+  if (!rest_ms) return;
+  const fs::path mark = fs::path(standin_setting("cache")) / "failure";
+  const auto now = fs::file_time_type::clock::now();
+  if (has_failed) {
+    std::ofstream{mark};
+    fs::last_write_time(mark, now);
+  } else if (fs::exists(mark) &&
+             now - fs::last_write_time(mark) < std::chrono::milliseconds(std::atol(rest_ms))) {
+    standin_violation("a compile followed a failed one without a rest");
+  }
+}
+
 // Copies the rows that lie within both, and zeroes the others.
 void CopyRows(const EnginePort& port, EngineMemory from, EngineMemory to) {
   const size_t size = port.width * port.element_bytes;
@@ -132,32 +144,23 @@ EngineError engine_compile(EngineSource source) {
     ~Turn() { --compiling; }
   } turn;
   standin_add("compiles", 1);
-  if (standin_fault("crash_service")) {
-    return {"NSCocoaErrorDomain", 4097,
-            "connection to service named com.apple.ANECompilerService was interrupted", nullptr};
+  WatchTheRest(false);
+  const EngineError outcome = Compile(source);
+  if (outcome.text) {
+    standin_add("failed_compiles", 1);
+    WatchTheRest(true);
   }
-  if (standin_fault("starve_service")) return {kCompilerDomain, 22, "failed to allocate memory", nullptr};
-  // Nobody reports an error of its own for this, so it looks like any rejection.
-  if (Exceeds(++compiles, "max_compiles")) return Rejection("CompilationFailure");
-  if (standin_fault("fail_compile")) return Rejection("InvalidMILProgram: injected fail_compile");
-  try {
-    const std::string mil(source.mil, source.mil_size);
-    if (Traits(source, ane::mil::Parse(mil)).Match("refuse_compile"))
-      return Rejection("InvalidMILProgram: injected refuse_compile");
-    Load(mil, source);
-  } catch (const std::exception& error) {
-    // A full engine does not stop the compiler.
-    const auto* failure = dynamic_cast<const ane::DeviceError*>(&error);
-    if (!failure || failure->step != ane::DeviceError::Step::kLoad)
-      return Rejection(std::string("InvalidMILProgram: ") + error.what());
-  }
-  return kSuccess;
+  return outcome;
 }
 
 EngineError engine_load(EngineSource source, EngineProgram** result) {
   standin_add("loads", 1);
   if (standin_fault("fail_load")) return engine_status(0x1, "injected fail_load");
   if (Exceeds(loaded + 1, "max_loaded")) return Full();
+  if (standin_fault("no_resources"))
+    return {kEngineDomain, 54,
+            "Program load failed \u2014 no ANE resources (transient; retry) (underlying=0x5)"};
+  if (standin_fault("full_engine")) return {kEngineDomain, 6, "Program load failure (0x50004)"};
   try {
     std::string mil(source.mil, source.mil_size);
     const ane::mil::Program program = ane::mil::Parse(mil);
@@ -165,6 +168,8 @@ EngineError engine_load(EngineSource source, EngineProgram** result) {
     if (traits.Match("refuse_load")) return engine_status(0x20004, "injected refuse_load");
     const bool noise = standin_setting("noise"), other_knots = standin_setting("other_knots");
     if (noise || other_knots) mil = ane::mil::Print(Perturb(program, noise, other_knots));
+    if (const char* kind = standin_setting("zero_results"))
+      mil = ane::mil::Print(WithZeroResults(program, kind));
     const ane::mil::Signature signature = ane::mil::SignatureOf(program);
     *result = new EngineProgram{{signature.inputs, signature.outputs}, traits, Load(mil, source)};
   } catch (const std::exception& error) {
@@ -203,6 +208,7 @@ EnginePort engine_port(const EngineProgram* program, EngineSide side, size_t ind
 
 EngineError engine_evaluate(EngineProgram* program, const EngineMemory* inputs, const EngineMemory* outputs) {
   if (standin_fault("fail_evaluate")) return engine_status(0x9, "injected fail_evaluate");
+  if (standin_fault("cancel_evaluate")) return {kEngineDomain, 34, "Request cancelled"};
   if (program->traits.Match("refuse_evaluate")) return engine_status(0x1d, "injected refuse_evaluate");
   std::vector<EngineMemory> given[2] = {{inputs, inputs + program->ports[kEngineInputs].size()},
                                         {outputs, outputs + program->ports[kEngineOutputs].size()}};
@@ -228,6 +234,10 @@ EngineError engine_evaluate(EngineProgram* program, const EngineMemory* inputs, 
     }
     if (!program->traits.Match("zeros"))
       program->executable->Evaluate(surfaces[kEngineInputs], surfaces[kEngineOutputs]);
+    if (program->traits.Match("nans")) {
+      for (const EngineMemory& output : own[kEngineOutputs])
+        std::memset(output.data, 0xFE, output.size_bytes);
+    }
     for (size_t i = 0; i < own[kEngineOutputs].size(); ++i)
       CopyRows(engine_port(program, kEngineOutputs, i), own[kEngineOutputs][i], given[kEngineOutputs][i]);
   } catch (const std::exception& error) {

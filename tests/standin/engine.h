@@ -15,12 +15,14 @@ typedef struct {
   size_t mil_size, weights_size;
 } EngineSource;
 
-// An error as Apple's libraries are reported to word it. `text` is null on success, and `cause` is optional.
-// Both stay valid until this thread's next call.
+// An error as Apple's libraries are reported to word it. `text` is null on success, and `cause` is optional,
+// as is the `root` beneath that. All stay valid until this thread's next call.
 typedef struct {
   const char* domain;
   long code;
   const char *text, *cause;
+  long root_code;
+  const char* root;
 } EngineError;
 
 enum EngineSide { kEngineInputs, kEngineOutputs };

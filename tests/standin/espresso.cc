@@ -93,7 +93,8 @@ void Require(bool condition, const std::string& reason) {
 void Check(const char* prefix, EngineError error) {
   if (!error.text) return;
   throw std::runtime_error(prefix + std::string(error.text) +
-                           (error.cause ? std::string(": ") + error.cause : ""));
+                           (error.cause ? std::string(": ") + error.cause : "") +
+                           (error.root ? std::string(": ") + error.root : ""));
 }
 
 template <class T>

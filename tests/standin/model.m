@@ -7,7 +7,11 @@ enum { kMaxBuffers = 255, kMinSurfaceBytes = 49152, kPageBytes = 16384 };
 static NSString* const kUnderlyingErrorKey = @"NSUnderlyingError";  // GNUstep spells it otherwise.
 
 static NSError* NewError(EngineError error) {
-  NSError* cause = error.cause ? NewError((EngineError){error.domain, error.code, error.cause}) : nil;
+  NSError* cause =
+      error.cause
+          ? NewError((EngineError){error.domain, error.code, error.cause, NULL, error.root_code, error.root})
+          : nil;
+  if (!cause && error.root) cause = NewError((EngineError){error.domain, error.root_code, error.root});
   NSDictionary* details =
       [NSDictionary dictionaryWithObjectsAndKeys:[NSString stringWithUTF8String:error.text],
                                                  NSLocalizedDescriptionKey, cause, kUnderlyingErrorKey, nil];
