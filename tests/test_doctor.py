@@ -1,14 +1,15 @@
 """`jax-ane doctor`, on this machine's device and on imitated Macs in good and bad health."""
 
 import json
+import os
 
 import jax
 import pytest
 import standin
 
 from jax_ane.cli import main
-from jax_ane.doctor import report
-from jax_ane.native import connection
+from jax_ane.doctor import arithmetic, journal, probes, report
+from jax_ane.native import connection, extension, hardware, mil, openblas_path
 
 
 def outcomes(findings):
@@ -30,6 +31,46 @@ def test_this_machine_is_healthy(capsys):
         # Its hazards, and nothing else: so each probe is right where a device allows it.
         spoiled = {name.split()[0] for name, outcome in outcomes(found["probes"]).items() if outcome != "ok"}
         assert spoiled == {"C12", "C13", "C14", "subnormals"}
+        assert {f"C{n}" for n in range(23, 29)} <= {finding["name"].split()[0] for finding in found["probes"]}
+        assert outcomes(found["arithmetic"])["small products"] == "differs"
+
+
+def emulator(name):
+    return hardware.open_emulator("m4", os.fsencode(openblas_path()), extension.emulator.Arithmetic[name])
+
+
+def test_the_measurements_tell_arithmetics_apart():
+    def measure(name):
+        device = emulator(name)
+        return {m.name: m.judge(m.trial.run(device)) for m in arithmetic.measurements(emulator("exact"))}
+
+    exact, fast, zero = map(measure, ["exact", "fast", "zero_overflow"])
+    assert {finding.outcome for finding in exact.values()} == {"ok"}
+    # In steps of 2^-16: 32, 64 from ties that go up, 32 from rounding down, and none, since all are dropped.
+    steps = [float(case.split(" = ")[1]) * 2**16 for case in exact["small products"].detail.split(";")]
+    assert steps == pytest.approx([32, 64, 32, 0], rel=1e-5)
+    assert "20480 + 20480 - 20480 = 20480, not inf" in fast["partial sums that overflow"].detail
+    assert "20480 + 20480 - 20480 = 0, not inf" in zero["partial sums that overflow"].detail
+    assert fast["exp"].outcome == "differs" and "ulp" in fast["exp"].detail
+
+
+def test_the_exact_arithmetic_passes_every_probe_but_that_of_its_ceiling():
+    device = emulator("exact")
+    findings = [probe.judge(probe.trial.run(device)) for probe in probes.disputed(on_engine=False)]
+    assert [finding.name[:3] for finding in findings if finding.outcome != "ok"] == ["C12", "C13"]
+    [conv] = (probe for probe in probes.disputed(on_engine=True) if probe.name.startswith("C29"))
+    [output] = mil.parse(conv.trial.text).outputs
+    assert conv.reference(*conv.trial.inputs)[0].shape == output.shape
+
+
+def test_a_report_that_was_cut_short_names_the_step(tmp_path, capfd):
+    kept = journal.Journal(report.Report("arm64", "macOS", {}), tmp_path, print)
+    with kept.step("first"):
+        os.write(2, b"a library's last words\n")
+    with kept.step("second"):
+        saved = json.loads((tmp_path / "doctor.json").read_text())
+    assert (saved["ok"], saved["unfinished"], saved["notices"]) == (False, "second", ["a library's last words"])
+    assert capfd.readouterr().err == "a library's last words\n"
 
 
 def test_a_bad_setting_is_a_problem_in_the_report(capsys, monkeypatch):
@@ -46,10 +87,10 @@ def test_personal_data_is_taken_out(monkeypatch):
     monkeypatch.setattr(report.platform, "node", lambda: "Studio-3.local")
     text = "cannot write /Users/zoë b/x.mil or /Volumes/an_disk/an on Studio-3.local (Studio-3): ane failed"
     clean = "cannot write ~/x.mil or /Volumes/<user>_disk/<user> on <host> (<host>): ane failed"
-    findings = {key: [report.Finding("x", "failed", text)] for key in ("routes", "kernels", "probes")}
-    whole = report.Report("arm64", "macOS", {}, problems=[text], **findings)
+    findings = {key: [report.Finding("x", "failed", text)] for key in ("routes", "kernels", "probes", "arithmetic")}
+    whole = report.Report("arm64", "macOS", {}, problems=[text], notices=[text], settings={"A": text}, **findings)
     assert report.anonymize(text) == clean
-    assert str(whole).count(clean) == whole.to_json().count(clean) == 4
+    assert str(whole).count(clean) == whole.to_json().count(clean) == 7
 
 
 def test_it_says_why_no_device_opens(tmp_path):
@@ -64,13 +105,16 @@ def test_it_says_why_no_device_opens(tmp_path):
 
 @pytest.mark.slow
 def test_it_finds_a_macs_quirks_which_are_no_problem(tmp_path):
-    quirks = {"refuse_compile": "cast,dialect_1.0", "equal_surfaces": 1}
+    quirks = {"refuse_compile": "cast,dialect_1.0", "equal_surfaces": 1, "exact": 1}
     found = json.loads(examine(standin.Mac(tmp_path), 0, "--json", **quirks))
     assert (found["ok"], found["device"], found["chip"], found["route"]) == (True, "ane", "m4", "in-memory")
     assert outcomes(found["routes"]) == {"in-memory": "ok", "e5rt": "ok"}
     probes = outcomes(found["probes"])
     assert {"C1", "C7", "the"} <= {name.split()[0] for name, outcome in probes.items() if outcome == "failed"}
     assert probes["C14 a contraction of 12"] == "ok" and probes["C13 sums above 32768"] == "wrong"
+    assert "= cast(" in found["programs"]["C1 float32 inputs and outputs"]
+    assert outcomes(found["arithmetic"])["small products"] == "ok"
+    assert found == json.loads((tmp_path / "cache/doctor.json").read_text())
 
 
 @pytest.mark.slow
@@ -82,3 +126,6 @@ def test_a_mac_that_trains_on_its_cpu_is_not_ok(tmp_path, settings, device, prob
     found = json.loads(examine(standin.Mac(tmp_path), 1, "--json", env={"JAX_ANE_DEVICE": "auto"}, **settings))
     assert (found["ok"], found["device"]) == (False, device) and problem in found["problems"][0]
     assert "ok" not in outcomes(found["routes"]).values()
+    if device == "ane":
+        assert "all zeros" in " ".join(found["notices"])
+        assert {"attention 0, forward", "attention 1, backward"} <= found["programs"].keys()

@@ -1,13 +1,11 @@
 """The four hardware probes, and what others have published for them. docs/probes.md gives the method."""
 
-import contextlib
-import os
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax_ane import native
 from jax_ane.bench.chain import Chain, measure
+from jax_ane.native.overhearing import overhearing
 
 
 class Published(NamedTuple):
@@ -87,7 +85,7 @@ def run(name: str, *, small: bool, runs: int | None, announce: Callable[[str], N
     notices: list[str] = []
     for chain in probe.small if small else probe.full:
         announce(f"Measuring {chain}")
-        with _overhearing(notices):
+        with overhearing(notices):  # Another form or route must stay with the figures, which people paste.
             timing = measure(chain, runs)
         rows.append(
             {
@@ -112,21 +110,3 @@ def run(name: str, *, small: bool, runs: int | None, announce: Callable[[str], N
         "notices": notices,
         "published": [entry._asdict() for entry in probe.published],
     }
-
-
-@contextlib.contextmanager
-def _overhearing(notices: list[str]) -> Iterator[None]:
-    """Collects the native runtime's notices as well as passing them on.
-
-    It tells on standard error when a program runs in another form or by another route. That must stay with the
-    figures, which people redirect and paste.
-    """
-    with tempfile.TemporaryFile() as log, open(os.dup(2), "wb") as stderr:
-        os.dup2(log.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr.fileno(), 2)
-            log.seek(0)
-            stderr.write(said := log.read())
-    notices += said.decode(errors="replace").splitlines()

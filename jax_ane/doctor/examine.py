@@ -8,14 +8,17 @@ import platform
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import psutil
 
 import jax_ane as ane
 from jax_ane import models, native
-from jax_ane.doctor import probes
+from jax_ane.doctor import arithmetic, probes
+from jax_ane.doctor.journal import Journal
 from jax_ane.doctor.report import Finding, Report
 from jax_ane.models import blocks
 from jax_ane.models.params import param_shapes
@@ -33,6 +36,8 @@ def examine(config: models.Config, notice: Notice) -> Report:
     versions = {name: importlib.metadata.version(name) for name in ("jax-ane", "jax", "jaxlib")}
     system = f"{platform.system()} {platform.release()}"
     report = Report(platform.machine(), system, {**versions, "python": platform.python_version()})
+    report.memory_gib = round(psutil.virtual_memory().total / 2**30)
+    report.settings = {name: value for name, value in sorted(os.environ.items()) if name.startswith("JAX_ANE_")}
     try:
         options = native.extension.read_options()
         root = options.system_root
@@ -43,31 +48,43 @@ def examine(config: models.Config, notice: Notice) -> Report:
             report.routes = [Finding(name, "unavailable", reason) for name, reason in reasons.items() if reason]
         device = native.device()
         report.device, report.chip = device.name, device.chip
+        blas = os.fsencode(native.openblas_path())
+        exact = hardware.open_emulator(arithmetic.REFERENCE_CHIP, blas, native.extension.emulator.Arithmetic.exact)
         if device.name == "ane":
             raw = hardware.open_engine(root, options.route)
             report.route = raw.routes[0]
         else:
-            raw = hardware.open_emulator(device.chip, os.fsencode(native.openblas_path()), options.arithmetic)
+            raw = hardware.open_emulator(device.chip, blas, options.arithmetic)
     except _OPENING_ERRORS as error:
         report.problems.append(f"No device opens: {error}")
         return report
     if is_mac and device.name != "ane" and options.device != native.extension.DeviceChoice.emulator:
         report.problems.append(f"Kernels run on {device.description}.")
 
+    journal = Journal(report, Path(os.fsdecode(options.cache_dir)) if options.cache_dir else None, notice)
     for name, (block, arguments) in _kernels(config).items():
         notice(f"Checking {name}.")
-        report.kernels.append(finding := _check_kernel(name, block, arguments))
+        with journal.step(name) as said:
+            report.kernels.append(finding := _check_kernel(name, block, arguments))
         if finding.outcome != "ok":
             report.problems.append(f"The {name} kernel does not work on this device.")
+        if finding.outcome != "ok" or said:
+            report.programs |= _programs_of(name, block, arguments)
 
     notice("Probing the disputed constraints.")
-    prober = _Prober(raw, options.backoff_seconds if device.name == "ane" else 0, notice)
-    simplest = [dataclasses.replace(prober.run(probes.simplest(), i), name=name) for i, name in enumerate(raw.routes)]
-    if device.name == "ane":
+    on_engine = device.name == "ane"
+    prober = _Prober(raw, options.backoff_seconds if on_engine else 0, journal, notice)
+    simplest = [prober.run(dataclasses.replace(probes.simplest(), name=name), i) for i, name in enumerate(raw.routes)]
+    if on_engine:
         report.routes = simplest + report.routes
     if working := [i for i, finding in enumerate(simplest) if finding.outcome == "ok"]:
         report.route = report.route and raw.routes[working[0]]
-        report.probes = [prober.run(probe, working[0]) for probe in probes.disputed()]
+        for probe in probes.disputed(on_engine):
+            report.probes.append(prober.run(probe, working[0]))
+        notice("Measuring the arithmetic.")
+        for measurement in arithmetic.measurements(exact):
+            report.arithmetic.append(prober.run(measurement, working[0]))
+    journal.close()
     return report
 
 
@@ -99,28 +116,43 @@ def _check_kernel(name: str, block: Callable[..., jax.Array], arguments: tuple[A
     except (RuntimeError, ValueError) as error:
         return Finding(name, "failed", str(error))
     if fallbacks := (ane.stats() - before).fallbacks:
-        return Finding(name, "failed", f"{fallbacks} calls ran on the CPU; JAX_ANE_DEVICE=ane puts the reason here")
+        return Finding(name, "failed", f"{fallbacks} calls ran on the CPU, for a reason among the notices")
     value = errors.pop("value")
     return Finding(name, "ok", f"relative error {value:.1e}, and at most {max(errors.values()):.1e} in gradients")
+
+
+def _programs_of(name: str, block: Callable[..., jax.Array], arguments: tuple[Any, ...]) -> dict[str, str]:
+    def both_passes(*arguments: Any) -> Any:
+        y, pull_back = jax.vjp(ane.kernel(block), *arguments)
+        return y, pull_back(y)
+
+    try:
+        programs = ane.explain(both_passes, *arguments).programs
+    except (RuntimeError, ValueError):  # The kernel's finding already has this error.
+        return {}
+    return {f"{name} {i}, {program.direction}": program.mil for i, program in enumerate(programs)}
 
 
 class _Prober:
     """Runs probes, and after a failure leaves the system's compiler service time to recover."""
 
-    def __init__(self, device: hardware.RawDevice, backoff_seconds: float, notice: Notice) -> None:
-        self._device, self._backoff_seconds, self._notice = device, backoff_seconds, notice
+    def __init__(self, device: hardware.RawDevice, backoff_seconds: float, journal: Journal, notice: Notice) -> None:
+        self._device, self._backoff_seconds, self._journal, self._notice = device, backoff_seconds, journal, notice
         self._pause_seconds = 0.0
 
-    def run(self, probe: probes.Probe, route: int) -> Finding:
+    def run(self, probe: probes.Probe | arithmetic.Measurement, route: int) -> Finding:
         if self._pause_seconds:
             self._notice(f"A probe was refused; pausing {self._pause_seconds:g} s for the compiler service.")
             time.sleep(self._pause_seconds)
         self._pause_seconds = 0.0
         try:
-            error = probe.error_on(self._device, route)
+            with self._journal.step(probe.name):
+                outputs = probe.trial.run(self._device, route)
         except RuntimeError as refusal:
             self._pause_seconds = self._backoff_seconds
-            return Finding(probe.name, "failed", str(refusal))
-        if error <= probe.tolerance:
-            return Finding(probe.name, "ok")
-        return Finding(probe.name, "wrong", f"relative error {error:.1e}")
+            finding = Finding(probe.name, "failed", str(refusal))
+        else:
+            finding = probe.judge(outputs)
+        if finding.outcome in ("failed", "wrong"):
+            self._journal.report.programs[probe.name] = probe.trial.text
+        return finding

@@ -18,7 +18,8 @@ class Finding:
     """One line of the report.
 
     Attributes:
-      outcome: "ok", "wrong" (it ran, with other results than it should), "failed" or "unavailable".
+      outcome: "ok", "wrong" (it ran, with other results than it should), "failed" or "unavailable". Arithmetic is never
+        wrong, but "differs".
       detail: Other people's text, in part.
     """
 
@@ -35,23 +36,33 @@ class Report:
       device: "ane" or "emulator".
       chip: The chip whose rules the programs obey.
       route: The best one that works, or else the best that opens.
+      settings: The JAX_ANE_* variables that are set.
+      notices: What the runtime and Apple's libraries said meanwhile, such as why a program took another form.
+      programs: The MIL of each kernel or probe that was wrong or refused, or that drew a notice. Only the JSON has it.
+      unfinished: The step that was under way. It is in a saved report if the process died there.
       problems: Why `ok` is false. A probe is never among them: programs are written to do without what it tries.
     """
 
     processor: str
     os: str
     versions: dict[str, str]
+    memory_gib: int | None = None
     device: str | None = None
     chip: str | None = None
     route: str | None = None
     routes: list[Finding] = dataclasses.field(default_factory=list)
     kernels: list[Finding] = dataclasses.field(default_factory=list)
     probes: list[Finding] = dataclasses.field(default_factory=list)
+    arithmetic: list[Finding] = dataclasses.field(default_factory=list)
     problems: list[str] = dataclasses.field(default_factory=list)
+    settings: dict[str, str] = dataclasses.field(default_factory=dict)
+    notices: list[str] = dataclasses.field(default_factory=list)
+    programs: dict[str, str] = dataclasses.field(default_factory=dict)
+    unfinished: str | None = None
 
     @property
     def ok(self) -> bool:
-        return not self.problems
+        return not self.problems and not self.unfinished
 
     def to_json(self) -> str:
         return json.dumps({"ok": self.ok, **dataclasses.asdict(self._anonymous())}, indent=2)
@@ -60,10 +71,12 @@ class Report:
         report = self._anonymous()
         facts = {
             "processor": report.processor,
+            "memory": f"{report.memory_gib} GiB",
             "os": report.os,
             "versions": ", ".join(f"{name} {version}" for name, version in report.versions.items()),
             "device": f"{report.device} (chip {report.chip})" if report.device else "none",
             "route": report.route or "none",
+            "settings": " ".join(f"{name}={value}" for name, value in report.settings.items()) or "none",
         }
         lines = [f"{name:10} {fact}" for name, fact in facts.items()]
         whose = "the Neural Engine" if report.device == "ane" else "the emulator, which only imitates reports"
@@ -71,9 +84,11 @@ class Report:
             ("Routes to the Neural Engine", report.routes),
             ("Kernels, forward and backward, against float32", report.kernels),
             (f"Disputed constraints on {whose} (any outcome is normal)", report.probes),
+            (f"Arithmetic of {whose}, against the emulator's exact one (likewise)", report.arithmetic),
         ]:
             lines += ["", title] * bool(findings)
             lines += [_wrap(f"  {f.outcome:12}", f.name + (f.detail and f": {f.detail}")) for f in findings]
+        lines += ["", "Notices"] * bool(report.notices) + [_wrap("  - ", notice) for notice in report.notices]
         lines += ["", "Everything that training needs works." if report.ok else "Problems"]
         return "\n".join(lines + [_wrap("  - ", problem) for problem in report.problems])
 
@@ -86,6 +101,9 @@ class Report:
             routes=clean(self.routes),
             kernels=clean(self.kernels),
             probes=clean(self.probes),
+            arithmetic=clean(self.arithmetic),
+            settings={name: anonymize(value) for name, value in self.settings.items()},
+            notices=[anonymize(notice) for notice in self.notices],
             problems=[anonymize(problem) for problem in self.problems],
         )
 
