@@ -4,7 +4,7 @@ from jax_ane.models import lora
 from jax_ane.models.config import PRESETS, Config, preset
 from jax_ane.models.generation import generate
 from jax_ane.models.params import Params, init, param_count, param_shapes
-from jax_ane.models.sources import load, load_config, load_tokenizer, save
+from jax_ane.models.sources import load, load_adapter, load_config, load_tokenizer, save, save_adapter
 from jax_ane.models.tokenizer import Tokenizer, byte_tokenizer
 from jax_ane.models.transformer import forward, loss, loss_sum
 
@@ -18,6 +18,7 @@ __all__ = [
     "generate",
     "init",
     "load",
+    "load_adapter",
     "load_config",
     "load_tokenizer",
     "lora",
@@ -27,4 +28,5 @@ __all__ = [
     "param_shapes",
     "preset",
     "save",
+    "save_adapter",
 ]

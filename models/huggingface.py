@@ -84,7 +84,7 @@ def places(config: Config, architecture: Architecture) -> dict[str, Place]:
 
 
 def architecture_of(config: Config) -> Architecture:
-    """Returns the architecture that the model came as, or else the one that an export would give it."""
+    """Returns the architecture that an export gives the model, which is the one that it came as, if any."""
     return ARCHITECTURES[architectures.write(config)["model_type"]]
 
 

@@ -72,19 +72,21 @@ def build_params(config: Config, weight: Callable[[str], Any]) -> Params:
 
 
 def folded_weights(config: Config, params: Params) -> Callable[[str], np.ndarray]:
-    """Returns a function that gives one of `named_leaves` at a time in float32, for export.
-
-    Other formats have no `scale_residual`, so that goes into each branch's last weight.
-    """
+    """Returns a function that gives one of `named_leaves` at a time in float32, for export."""
     check_params(config, params)
     leaves = named_leaves(params)
-    last, scale = "post_norm" if config.post_norm else ("wo", "w2"), config.residual_scale / config.branch_scale
 
     def weight(name: str) -> np.ndarray:
-        w = np.asarray(leaves[name], np.float32)
-        return w * scale if config.scale_residual and name.endswith(last) else w
+        w, factor = np.asarray(leaves[name], np.float32), export_factor(config, name)
+        return w if factor == 1 else w * factor
 
     return weight
+
+
+def export_factor(config: Config, name: str) -> float:
+    """Other formats have no `scale_residual`, so that goes into each branch's last weight."""
+    is_last = name.endswith("post_norm" if config.post_norm else ("wo", "w2"))
+    return config.residual_scale / config.branch_scale if is_last else 1
 
 
 def check_params(config: Config, params: Params) -> None:

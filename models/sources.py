@@ -1,14 +1,17 @@
 """Reading a model or its tokenizer from any source, and writing one for other tools."""
 
+import typing
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
-from jax_ane.models import hub, huggingface, llama2c, llama2c_tokenizer, maderix, storage
+from jax_ane.models import adapter_files, hub, huggingface, llama2c, llama2c_tokenizer, lora, maderix, storage
 from jax_ane.models import tokenizer as tokenizer_files
 from jax_ane.models.config import PRESETS, Config
 from jax_ane.models.files import Source, creating, require_vacant
 from jax_ane.models.params import Params
+from jax_ane.models.tensor_files import Dtype
 from jax_ane.models.tokenizer import Tokenizer
 
 Format = Literal["hf", "llama2c"]
@@ -16,27 +19,67 @@ Format = Literal["hf", "llama2c"]
 _SNIFF_BYTES = 64
 
 
-def load(source: Source) -> tuple[Config, Params]:
+def load(source: Source, adapter: Source | None = None) -> tuple[Config, Params]:
     """Returns the architecture and the float32 weights of a trained model.
 
     Args:
       source: a Hugging Face hub id or folder, a llama2.c model file, a maderix/ANE checkpoint, or the
         folder of a `jax-ane train` run.
+      adapter: anything that `load_adapter` takes, to be merged in. By default, the one beside the weights, if any.
 
     Raises:
       FileNotFoundError: The source, or one of its files, is missing.
       ValueError: A file is damaged, or asks for mathematics that is not implemented.
     """
-    load_config(source)  # A model that would be refused is refused before its weights are downloaded.
+    # What would be refused is refused before the weights are downloaded.
+    found = adapter_for(source, load_config(source), adapter)
+    config, params = load_base(source)
+    return config, lora.merge(params, found.weights, found.scale) if found else params
+
+
+def load_base(source: Source) -> tuple[Config, Params]:
+    """Like `load`, but passes over an adapter that lies beside the weights."""
     path = hub.locate(source, huggingface.HUB_FILES)
     return _reader(path).load(path)
+
+
+def load_adapter(source: Source, config: Config) -> lora.Adapter:
+    """Returns an adapter for the model `config`: PEFT's or mlx-lm's, as a hub id or folder, or that of a LoRA run.
+
+    Raises:
+      FileNotFoundError: The source, or one of its files, is missing.
+      ValueError: A file is damaged, the adapter does not fit the model, or it is not plain LoRA.
+    """
+    folder = hub.locate(source, adapter_files.HUB_FILES)
+    if (folder / adapter_files.CONFIG_FILE).is_file():
+        return adapter_files.load(folder, config)
+    if (folder / storage.LAYOUT_FILE).is_file():
+        return storage.load_adapter(folder, config)
+    raise FileNotFoundError(f"{source} is not a folder with {adapter_files.CONFIG_FILE}, nor that of a run.")
+
+
+def adapter_for(source: Source, config: Config, chosen: Source | None = None) -> lora.Adapter | None:
+    """Returns the adapter that goes on top of `load_base(source)`: the `chosen` one, or else one beside the weights."""
+    path = hub.locate(source, [huggingface.CONFIG_FILE, adapter_files.CONFIG_FILE])
+    has_own = (path / adapter_files.CONFIG_FILE).is_file()
+    if chosen is not None and Path(chosen).expanduser().resolve() == path.resolve() and _reader(path) is storage:
+        return None  # A run's weights have its adapter in them already.
+    if has_own and chosen is None:
+        warnings.warn(f"{source} has an adapter beside its weights, which is applied.", stacklevel=3)
+        return load_adapter(source, config)
+    if has_own and str(chosen) != str(source):
+        warnings.warn(f"{chosen} takes the place of the adapter beside the weights of {source}.", stacklevel=3)
+    return None if chosen is None else load_adapter(chosen, config)
 
 
 def load_config(source: Source) -> Config:
     """Returns the architecture of the model that `load` would read, without reading or downloading its weights."""
     if source in PRESETS and not Path(source).exists():
         raise FileNotFoundError(f"{source} is a preset, which has no trained weights. Name a model or a run's folder.")
-    path = hub.locate(source, [huggingface.CONFIG_FILE])
+    path = hub.locate(source, [huggingface.CONFIG_FILE, adapter_files.CONFIG_FILE])
+    if (path / adapter_files.CONFIG_FILE).is_file() and _reader(path) is storage:
+        base = adapter_files.base_of(path) or "SOURCE"
+        raise ValueError(f"{source} holds only an adapter. Name its model too: --model {base} --adapter {source}")
     return _reader(path).load_config(path)
 
 
@@ -66,22 +109,29 @@ def load_tokenizer(source: Source) -> Tokenizer | None:
 
 
 def save(
-    path: Source, config: Config, params: Params, tokenizer: Tokenizer | None = None, *, format: Format = "hf"
+    path: Source,
+    config: Config,
+    params: Params,
+    tokenizer: Tokenizer | None = None,
+    *,
+    format: Format = "hf",
+    dtype: Dtype = "float32",
 ) -> None:
-    """Writes a model for other tools, in float32, with its residual scale and any attached adapters folded in.
+    """Writes a model for other tools, with its residual scale and any attached adapters folded in.
 
     Args:
       path: a new or empty folder for "hf", a new file for "llama2c". It appears whole or not at all.
       tokenizer: goes into the folder. Beside a file NAME.bin goes NAME.tokenizer.bin, if it came from llama2.c.
       format: "hf" for a Hugging Face folder, "llama2c" for the file that llama2.c's `run` reads.
+      dtype: "float32", or for "hf" also "bfloat16" or "float16".
 
     Raises:
       FileExistsError: Something is at `path` already.
       ValueError: The format cannot express the model.
     """
-    check_save(path, config, tokenizer, format=format)
+    check_save(path, config, tokenizer, format=format, dtype=dtype)
     if format == "hf":
-        huggingface.save(Path(path), config, params, tokenizer)
+        huggingface.save(Path(path), config, params, tokenizer, dtype)
         return
     llama2c.save(Path(path), config, params)
     if tokenizer is not None and tokenizer.llama2c_bytes is not None:
@@ -89,10 +139,22 @@ def save(
             partial.write_bytes(tokenizer.llama2c_bytes)
 
 
-def check_save(path: Source, config: Config, tokenizer: Tokenizer | None, *, format: Format) -> None:
+def save_adapter(
+    path: Source, config: Config, adapter: lora.Adapter, tokenizer: Tokenizer | None = None, *, dtype: Dtype = "float32"
+) -> None:
+    """Writes a folder that PEFT loads on top of the Hugging Face form of the model `config`, as `save` would."""
+    check_save(path, config, tokenizer, format="hf", dtype=dtype)
+    adapter_files.save(Path(path), config, adapter, tokenizer, dtype)
+
+
+def check_save(
+    path: Source, config: Config, tokenizer: Tokenizer | None, *, format: Format, dtype: Dtype = "float32"
+) -> None:
     """Raises what `save` would, without needing the weights."""
     if format not in ("hf", "llama2c"):
         raise ValueError(f'format must be "hf" or "llama2c", not {format!r}.')
+    if dtype not in (dtypes := typing.get_args(Dtype) if format == "hf" else ("float32",)):
+        raise ValueError(f"The dtype for {format} must be {' or '.join(dtypes)}, not {dtype!r}.")
     (huggingface if format == "hf" else llama2c).describe(config)
     if tokenizer is not None:
         tokenizer.check_fits(config.vocab_size)

@@ -9,10 +9,11 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -39,11 +40,19 @@ class Layout:
       config: the whole model.
       lora_rank: 0 if the weights themselves are trained, or the rank of the adapters that are trained instead.
       kept_ids: None, or the only tokens that the run knows, in rising order. It numbers them from 0.
+      lora_alpha: the adapters' product is multiplied by this over the rank. None stands for the rank.
+      lora_targets: the matrices that have adapters, or None for all.
     """
 
     config: Config
     lora_rank: int = 0
     kept_ids: tuple[int, ...] | None = None
+    lora_alpha: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    lora_targets: tuple[str, ...] | None = None
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha else 1.0
 
     @property
     def run_config(self) -> Config:
@@ -51,7 +60,9 @@ class Layout:
         return self.config if self.kept_ids is None else dataclasses.replace(self.config, vocab_size=len(self.kept_ids))
 
     def trained_shapes(self) -> Params:
-        return lora.shapes(self.config, self.lora_rank) if self.lora_rank else param_shapes(self.run_config)
+        if self.lora_rank:
+            return lora.shapes(self.config, self.lora_rank, self.lora_targets)
+        return param_shapes(self.run_config)
 
     def frozen(self, params: Params) -> Params:
         """Returns the part of the whole model's `params` that `merged` will need."""
@@ -72,7 +83,7 @@ class Layout:
     def merged(self, frozen: Params, trained: Params) -> Params:
         """Returns ordinary weights for the whole model."""
         if self.lora_rank:
-            return lora.merge(frozen, trained)
+            return lora.merge(frozen, trained, self.lora_scale)
         return trained | {name: rows.at[np.array(self.kept_ids)].set(trained[name]) for name, rows in frozen.items()}
 
     @functools.cached_property
@@ -91,6 +102,16 @@ def load(source: Source) -> tuple[Config, Params]:
     layout = read_layout(folder)
     trained = read_checkpoint(folder, {"params": layout.trained_shapes()})["params"]
     return layout.config, layout.merged(read_frozen(folder, layout), trained)
+
+
+def load_adapter(folder: Path, config: Config) -> lora.Adapter:
+    """Returns the adapters at a run's last checkpoint, for a model like the one that they were trained on."""
+    layout = read_layout(folder)
+    if not layout.lora_rank:
+        raise ValueError(f"The run in {folder} trained all of its weights, so it has no adapter. It is a whole model.")
+    if param_shapes(layout.config)["layers"] != param_shapes(config)["layers"]:
+        raise ValueError(f"The adapter in {folder} does not fit: it was trained on a model with other layers.")
+    return lora.Adapter(read_checkpoint(folder, {"params": layout.trained_shapes()})["params"], layout.lora_scale)
 
 
 def read_layout(folder: Path) -> Layout:

@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
 
     # Our custom calls exist on XLA's CPU backend only, and a plug-in such as jax-mps may have made itself the default.
     with jax.default_device(jax.devices("cpu")[0]):
-        params = models.load(args.model)[1]
+        params = models.load(args.model, args.adapter)[1]
         device = data_options.announce_device(args.plain)
         details = {}
         if args.int8:

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     options = {"temperature": args.temperature, "top_p": args.top_p, "seed": args.seed, "window": window}
     generation.check_request(config, prompt, args.max_tokens, **options)
 
-    config, params = models.load(args.model)
+    config, params = models.load(args.model, args.adapter)
     params = jax.device_put(params, jax.devices("cpu")[0])
     tokens = models.generate(
         config,

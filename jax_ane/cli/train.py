@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from jax_ane.cli import extras, speed_options
+from jax_ane.cli import extras, model_options, speed_options
 from jax_ane.cli.data_options import DATA_HELP
 
 EXAMPLE = "jax-ane train --model HuggingFaceTB/SmolLM2-135M --data book.txt --lora 8 --out runs/book"
@@ -28,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--out", type=Path, metavar="DIR", help="where to write the run (default: a new folder under runs/)")
     add("--resume", action="store_true", help="continue the run in --out from its checkpoint, with its settings")
-    add("--lora", type=int, metavar="RANK", help="freeze the weights, and train adapters of this rank")
     add(
         "--compact-vocab",
         action="store_true",
@@ -43,6 +42,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="baked compiles the weights into the programs: with --lora the frozen ones, once, and otherwise all of "
         "them again after each update, which is slow (default: streamed)",
     )
+
+    add = parser.add_argument_group("adapters", "With --adapter, each default is the adapter's own.").add_argument
+    add("--lora", type=int, metavar="RANK", help="freeze the weights, and train adapters of this rank")
+    add("--lora-alpha", type=float, metavar="X", help="multiply what they add by X / RANK (default: RANK)")
+    add("--lora-dropout", type=float, metavar="X", help="the share of their inputs that training hides (default: 0)")
+    add(
+        "--lora-targets",
+        type=lambda names: tuple(names.replace(",", " ").split()),
+        metavar="NAME,...",
+        help="the matrices to adapt (default: q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj)",
+    )
+    add("--adapter", metavar="DIR", help=f"{model_options.ADAPTER_HELP}, to train further; --lora 0 merges it first")
 
     add = parser.add_argument_group(
         "training", "Where two defaults are given, the first is for models below 5 million weights."

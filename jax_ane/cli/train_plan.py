@@ -10,7 +10,7 @@ import psutil
 from jax_ane import models
 from jax_ane.cli import data_options, model_options
 from jax_ane.cli.terminal import notice
-from jax_ane.models import Tokenizer, storage
+from jax_ane.models import Tokenizer, lora, sources, storage
 from jax_ane.models.storage import Layout
 from jax_ane.training import data, data_files, memory, run_folder
 from jax_ane.training.data import Dataset
@@ -37,6 +37,8 @@ class Plan:
     settings: Settings
     tokenizer: Tokenizer | None
     corpus: Corpus
+    adapter_source: str | None = None
+    adapter: lora.Adapter | None = None  # what a new run starts from
 
 
 def new(args: argparse.Namespace) -> Plan:
@@ -51,7 +53,13 @@ def new(args: argparse.Namespace) -> Plan:
         config = models.preset(model) if is_preset else models.load_config(model)
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{error} The presets are {', '.join(models.PRESETS)}.") from error
-    settings = Settings.for_model(config, is_trained=not is_random, **_chosen(args))
+    if is_random and args.adapter is not None:
+        raise ValueError(
+            "--adapter needs the trained weights that it belongs to: give them as --model, without --scratch."
+        )
+    adapter = None if is_random else sources.adapter_for(model, config, args.adapter)
+    chosen = _continuing(adapter, args) if adapter else _chosen(args)
+    settings = Settings.for_model(config, is_trained=not is_random, **chosen)
     if not settings.compact_vocab:  # Otherwise the size depends on the data.
         _check_memory(config, settings)
 
@@ -65,10 +73,10 @@ def new(args: argparse.Namespace) -> Plan:
     corpus = _corpus(source, eval_source, model, config, tokenizer, settings)
 
     kept_ids = tuple(np.flatnonzero(corpus.occurs).tolist()) if settings.compact_vocab else None
-    layout = Layout(config, settings.lora, kept_ids)
+    layout = Layout(config, settings.lora, kept_ids, settings.lora_alpha, settings.lora_targets)
     if settings.compact_vocab:
         _check_memory(layout.run_config, settings)
-    return Plan(model, is_random, layout, settings, tokenizer, corpus)
+    return Plan(model, is_random, layout, settings, tokenizer, corpus, args.adapter, adapter)
 
 
 def resumed(args: argparse.Namespace) -> Plan:
@@ -78,6 +86,8 @@ def resumed(args: argparse.Namespace) -> Plan:
     earlier, layout = run_folder.read_description(args.out), storage.read_layout(args.out)
     if args.model not in (None, earlier.model):
         raise ValueError(f"--model cannot change on --resume, and {args.out} started from {earlier.model}.")
+    if args.adapter not in (None, earlier.adapter):
+        raise ValueError(f"--adapter cannot change on --resume, and {args.out} had {earlier.adapter or 'none'}.")
     settings = earlier.settings.resumed(**_chosen(args))
     _check_memory(layout.run_config, settings)
 
@@ -92,12 +102,30 @@ def resumed(args: argparse.Namespace) -> Plan:
         )
     if settings.steps != earlier.settings.steps:
         notice(f"The learning rate now decays over {settings.steps:,} updates, not {earlier.settings.steps:,}.")
-    return Plan(earlier.model, False, layout, settings, tokenizer, corpus)
+    return Plan(earlier.model, False, layout, settings, tokenizer, corpus, earlier.adapter)
 
 
 def _chosen(args: argparse.Namespace) -> dict[str, Any]:
     flags = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
+    if args.lora_targets is not None:
+        flags["lora_targets"] = lora.target_names(args.lora_targets)
     return {name: value for name, value in flags.items() if value is not None}
+
+
+def _continuing(adapter: lora.Adapter, args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the chosen settings of a run that starts from `adapter`, with the adapter's own as the defaults."""
+    chosen = _chosen(args)
+    rank = chosen.get("lora", adapter.rank if args.adapter else 0)  # One beside the weights is part of the model.
+    if not rank:
+        return chosen
+    own = {"lora_alpha": adapter.scale * rank, "lora_dropout": adapter.dropout, "lora_targets": adapter.targets}
+    chosen = own | chosen | {"lora": rank}
+    if rank < adapter.rank or set(adapter.targets) - set(chosen["lora_targets"]):
+        raise ValueError(
+            f"Training this adapter further needs at least --lora {adapter.rank} --lora-targets "
+            f"{','.join(adapter.targets)}. To train a smaller one on top of it, merge it first with jax-ane export."
+        )
+    return chosen
 
 
 def _check_memory(config: models.Config, settings: Settings) -> None:

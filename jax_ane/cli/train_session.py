@@ -22,7 +22,7 @@ from jax_ane import models
 from jax_ane.cli import data_options, train_plan
 from jax_ane.cli.terminal import notice, progress, result
 from jax_ane.cli.train_plan import Plan
-from jax_ane.models import Params, storage
+from jax_ane.models import Params, lora, sources, storage
 from jax_ane.training import data, loop, run_folder, trackers
 from jax_ane.training.cluster import Cluster, joined
 from jax_ane.training.run_folder import Checkpoint, Record, Writer
@@ -109,10 +109,14 @@ def _prepare(args: argparse.Namespace, cluster: Cluster, stack: contextlib.ExitS
 def _first_weights(plan: Plan) -> tuple[Checkpoint, Params]:
     """Returns the state before the first update, and the weights that stay frozen."""
     layout, key = plan.layout, jax.random.key(plan.settings.seed)
-    params = models.init(layout.config, key) if plan.is_random else models.load(plan.model)[1]
+    params = models.init(layout.config, key) if plan.is_random else sources.load_base(plan.model)[1]
     if layout.lora_rank:
-        trained = models.lora.init(layout.config, params, layout.lora_rank, jax.random.fold_in(key, 1))
+        trained = lora.init(layout.config, params, layout.lora_rank, jax.random.fold_in(key, 1), layout.lora_targets)
+        if plan.adapter:
+            trained = lora.continuing(trained, layout.lora_scale, plan.adapter)
     else:
+        if plan.adapter:
+            params = lora.merge(params, plan.adapter.weights, plan.adapter.scale)
         trained = layout.compact(params)
     return Checkpoint(init_state(plan.settings, trained), 0), layout.frozen(params)
 
@@ -134,6 +138,7 @@ def _require_agreement(cluster: Cluster, plan: Plan, start: Checkpoint, frozen: 
 def _describe(plan: Plan, device: str, cluster: Cluster) -> run_folder.Description:
     return run_folder.Description(
         model=plan.model,
+        adapter=plan.adapter_source,
         data=plan.corpus.source,
         eval_data=plan.corpus.eval_source,
         data_checksum=plan.corpus.checksum,
@@ -149,7 +154,8 @@ def _announce(plan: Plan, description: run_folder.Description, folder: Path, ste
     settings, corpus, layout = plan.settings, plan.corpus, plan.layout
     adapters = f", frozen under {description.trained_weights:,} in adapters" if settings.lora else ""
     origin = "weights from the checkpoint" if step else "random weights" if plan.is_random else "trained weights"
-    notice(f"Model: {plan.model}, {description.weights:,} {origin}{adapters}")
+    model = f"{plan.model} with {plan.adapter_source}" if plan.adapter_source else plan.model
+    notice(f"Model: {model}, {description.weights:,} {origin}{adapters}")
 
     unit = "bytes" if plan.tokenizer == models.byte_tokenizer() else "tokens"
 

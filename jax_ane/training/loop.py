@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -27,6 +28,7 @@ Sink = Callable[[Record], None]
 
 LONGEST_SKIPPED_STREAK = 5
 
+_DROPOUT_STREAM = 2  # The seed's other streams give the first weights.
 _TOTALS = ("compiles", "dispatches", "retries", "fallbacks", "live_surfaces")
 _TIMERS = {
     "engine_seconds": "device_seconds",
@@ -70,8 +72,8 @@ def train(
       OutOfCompiles: Baked weights have used up this process's compiles.
     """
     settings, cluster, writer = run.settings, run.cluster, run.writer
-    objective = functools.partial(_objective, run.layout.run_config, settings)
-    update, judge = make_update(objective, settings, cluster.mesh), _Judge(run, jax.jit(objective))
+    update = make_update(functools.partial(_objective, run.layout, settings), settings, cluster.mesh)
+    judge = _Judge(run, jax.jit(functools.partial(_loss_sum, run.layout, settings)))
     first_step, skipped, streak = int(start.state.step) + 1, int(start.state.skipped), 0
     state = cluster.replicate(start.state if settings.recompiles else start.state.keeping_grads())
     base, position = cluster.replicate(run.base), start.position
@@ -131,23 +133,38 @@ def _baked_anew(run: Run, state: State, position: int, may_restart: bool) -> Ite
 
 
 def _objective(
-    config: models.Config, settings: Settings, trained: Params, batch: Batch, base: Params
+    layout: Layout, settings: Settings, trained: Params, drawn: tuple[Batch, jax.Array], base: Params
 ) -> tuple[jax.Array, jax.Array]:
-    params = _whole(trained, base)
+    """A sequence's dropout follows from its number, so batch sizes and resuming do not change it."""
+    batch, numbers = drawn
+    if not settings.lora_dropout:
+        return _loss_sum(layout, settings, trained, batch, base)
+    key = jax.random.fold_in(jax.random.key(settings.seed), _DROPOUT_STREAM)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
+    return _loss_sum(layout, settings, trained, batch, base, dropout=settings.lora_dropout, keys=keys)
+
+
+def _loss_sum(
+    layout: Layout, settings: Settings, trained: Params, batch: Batch, base: Params, **dropout: Any
+) -> tuple[jax.Array, jax.Array]:
+    config, params = layout.run_config, _whole(layout, trained, base, **dropout)
     return models.loss_sum(config, params, *batch, offload=not settings.plain, weight_grads=settings.weight_grads)
 
 
-def _whole(trained: Params, base: Params) -> Params:
-    return models.lora.attach(base, trained) if base else trained
+def _whole(layout: Layout, trained: Params, base: Params, **dropout: Any) -> Params:
+    return models.lora.attach(base, trained, layout.lora_scale, **dropout) if base else trained
 
 
-def _batch(run: Run, position: int) -> Batch:
-    """Returns this process's micro-batches. Together the processes draw what one would with their joined batch."""
+def _batch(run: Run, position: int) -> tuple[Batch, np.ndarray]:
+    """Returns this process's micro-batches, and the numbers of their sequences in the run.
+
+    Together the processes draw what one would with their joined batch.
+    """
     settings, cluster = run.settings, run.cluster
     shape = (settings.accum, cluster.size, settings.batch)
     numbers = position + np.arange(np.prod(shape)).reshape(shape)[:, cluster.index]
     tokens, weights = data.training_batch(run.train_data, settings.seed, numbers, settings.seq_len)
-    return Batch(run.layout.renumber(tokens), weights)
+    return Batch(run.layout.renumber(tokens), weights), numbers.astype(np.uint32)
 
 
 def _is_due(step: int, period: int) -> bool:
@@ -201,7 +218,8 @@ class _Judge:
         if run.settings.sample_tokens:
             prompts = run.train_data if run.held_out is None else run.held_out
             with contextlib.suppress(FloatingPointError):  # The skipped updates tell of divergence.
-                record["sample"] = sample(run.layout, _whole(trained, run.base), run.tokenizer, prompts, run.settings)
+                params = _whole(run.layout, trained, run.base)
+                record["sample"] = sample(run.layout, params, run.tokenizer, prompts, run.settings)
         return record
 
     def held_out_loss(self, trained: Params) -> float | None:

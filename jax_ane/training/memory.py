@@ -22,7 +22,9 @@ def estimate_bytes(config: models.Config, settings: Settings) -> int:
     # Weights, gradients and Adam's two moments; accumulation holds a second set of gradients, and float16 weights.
     copies = 4 if settings.accum == 1 else 5.5
     if settings.lora:
-        adapters = sum(leaf.size for leaf in jax.tree.leaves(models.lora.shapes(config, settings.lora)))
+        adapters = sum(
+            leaf.size for leaf in jax.tree.leaves(models.lora.shapes(config, settings.lora, settings.lora_targets))
+        )
         weights = _frozen_floats(config, settings) + copies * adapters
     else:
         # The embedding's gradient is assembled from two of its own size: the lookup's and the classifier's.

@@ -34,6 +34,7 @@ class Description:
     """The contents of run.json."""
 
     model: str
+    adapter: str | None = None
     data: str
     eval_data: str | None
     data_checksum: int

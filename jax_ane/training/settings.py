@@ -16,7 +16,7 @@ _DEFAULT_SEQ_LEN = 256
 _LONGEST_DEFAULT_WARMUP = 100
 _LARGEST_COUNT = 2**31 - 1  # JAX counts steps in int32
 # These decide which weights are trained and what a position in the data means.
-_FIXED_FOR_A_RUN = ("seq_len", "seed", "lora", "compact_vocab", "eval_tokens")
+_FIXED_FOR_A_RUN = ("seq_len", "seed", "lora", "lora_alpha", "lora_targets", "compact_vocab", "eval_tokens")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,9 @@ class Settings:
     weight_decay: float = 0.1
     seed: int = 0
     lora: int = 0
+    lora_alpha: float | None = None
+    lora_dropout: float = 0.0
+    lora_targets: tuple[str, ...] | None = None
     compact_vocab: bool = False
     save_every: int = 100
     eval_every: int = 100
@@ -50,6 +53,10 @@ class Settings:
         for name in ("clip", "weight_decay"):
             self._require(name, 0 <= getattr(self, name) < math.inf, "finite and not negative")
         self._require("lr", 0 < self.lr < math.inf, "finite and positive")
+        self._require("lora_alpha", self.lora_alpha is None or 0 < self.lora_alpha < math.inf, "finite and positive")
+        self._require("lora_dropout", 0 <= self.lora_dropout < 1, "at least 0 and below 1")
+        for name in ("lora_alpha", "lora_dropout", "lora_targets"):
+            self._require(name, bool(self.lora) or not getattr(self, name), "given together with --lora RANK")
         self._require("weights", not (self.plain and self.weights == "baked"), "streamed with --plain")
 
     def _require(self, name: str, holds: bool, expectation: str) -> None:

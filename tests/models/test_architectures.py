@@ -3,13 +3,15 @@
 import copy
 import dataclasses
 import json
+import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import jax_ane as ane
-from jax_ane import models
+from jax_ane import cli, models
 from jax_ane.models import decoding
 from jax_ane.models.params import named_leaves
 
@@ -65,6 +67,7 @@ def randomized(torch, model):
 @dataclasses.dataclass
 class Case:
     kind: str
+    folder: Path
     theirs: object
     config: models.Config
     params: dict
@@ -86,7 +89,12 @@ def case(request, torch, transformers, tmp_path_factory):
         w.data = w.grad - ("gemma" in kind and "norm" in name) * 1.0  # Loading adds 1 to Gemma's gains.
     moved.save_pretrained(folder / "grads")
     return Case(
-        kind, theirs, *models.load(folder / "weights"), logits.detach().numpy(), models.load(folder / "grads")[1]
+        kind,
+        folder / "weights",
+        theirs,
+        *models.load(folder / "weights"),
+        logits.detach().numpy(),
+        models.load(folder / "grads")[1],
     )
 
 
@@ -139,6 +147,95 @@ def test_an_export_is_the_same_architecture_and_model(torch, transformers, case,
     assert models.load_config(tmp_path) == case.config  # The export has RoPE's settings in the older layout.
 
 
+@pytest.fixture(scope="module")
+def peft():
+    return pytest.importorskip("peft")
+
+
+def with_random_adapter(torch, peft, model, folder, **settings):
+    """Returns the logits of `model` under a new adapter, which is saved in `folder`."""
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(**{"r": 3, "lora_alpha": 2, "init_lora_weights": False} | settings)
+    adapted = peft.get_peft_model(copy.deepcopy(model), settings).eval()
+    adapted.save_pretrained(folder)
+    return their_logits(torch, adapted, TOKENS[:, :-1])
+
+
+def logits_in_peft(torch, peft, model, folder):
+    with warnings.catch_warnings(action="error", category=UserWarning):  # PEFT only warns of missing tensors.
+        return their_logits(torch, peft.PeftModel.from_pretrained(copy.deepcopy(model), folder), TOKENS[:, :-1])
+
+
+def plain_logits(config, params):
+    return jax.jit(lambda p: models.forward(config, p, TOKENS[:, :-1], offload=False))(params)
+
+
+@pytest.mark.parametrize(
+    ("case", "settings"),
+    [
+        ("llama", {"target_modules": ["q_proj", "v_proj", "down_proj"], "lora_alpha": 7, "lora_dropout": 0.1}),
+        ("llama", {"target_modules": "all-linear", "use_rslora": True}),
+        ("llama", {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1]}),
+        (
+            "llama",
+            {"target_modules": r".*(o|gate)_proj", "rank_pattern": {"o_proj": 5}, "alpha_pattern": {r"1\.mlp.*": 9}},
+        ),
+        ("gemma2", {"target_modules": "all-linear"}),
+        ("phi3", {"target_modules": "all-linear"}),
+    ],
+    indirect=["case"],
+    ids=["subset", "rslora", "one-layer", "patterns", "gemma2", "phi3"],
+)
+def test_an_adapter_of_peft_gives_its_logits_here_and_back_there(torch, peft, case, settings, tmp_path):
+    expected = with_random_adapter(torch, peft, case.theirs, tmp_path / "in", **settings)
+    assert error(case.logits, expected, axis=-1) > 0.1
+    assert error(plain_logits(*models.load(case.folder, tmp_path / "in")), expected, axis=-1) < 2e-5
+    models.save_adapter(tmp_path / "out", case.config, models.load_adapter(tmp_path / "in", case.config))
+    assert error(logits_in_peft(torch, peft, case.theirs, tmp_path / "out"), expected, axis=-1) < 2e-5
+
+
+@pytest.mark.parametrize("case", ["llama", "phi3"], indirect=True)
+def test_a_trained_adapter_gives_our_logits_in_peft(torch, peft, case, tmp_path):
+    np.save(tmp_path / "ids.npy", TOKENS.ravel())
+    flags = "--lora 2 --lora-alpha 5 --lora-targets v_proj,q_proj,up_proj --lr 0.05 --steps 3 --seq-len 8 --plain"
+    flags += f" --eval-tokens 0 --sample-tokens 0 --model {case.folder} --data {tmp_path}/ids.npy --out {tmp_path}/run"
+    assert cli.main(["train", *flags.split()]) == 0
+    assert cli.main(f"export --model {tmp_path}/run --format peft --out {tmp_path}/out".split()) == 0
+    ours = plain_logits(*models.load(tmp_path / "run"))
+    assert error(case.logits, ours, axis=-1) > 0.1
+    assert error(logits_in_peft(torch, peft, case.theirs, tmp_path / "out"), ours, axis=-1) < 2e-5
+    found_by_name = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert error(their_logits(torch, found_by_name, TOKENS[:, :-1]), ours, axis=-1) < 2e-5
+
+
+@pytest.mark.parametrize("case", ["llama"], indirect=True)
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"init_lora_weights": "olora"}, "init_lora_weights"),
+        ({"target_modules": ["lm_head"]}, "lm_head"),
+        ({"target_modules": ["embed_tokens"]}, "embed_tokens"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_other_kinds_of_adapter_are_refused_by_name(torch, peft, case, settings, cause, tmp_path):
+    with_random_adapter(torch, peft, case.theirs, tmp_path, **settings)
+    with pytest.raises(ValueError, match=cause):
+        models.load(case.folder, tmp_path)
+
+
+@pytest.mark.parametrize("case", ["gemma2"], indirect=True)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_narrow_export_holds_what_torch_rounds_to(torch, transformers, case, dtype, tmp_path):
+    assert cli.main(f"export --model {case.folder} --dtype {dtype} --out {tmp_path}/out".split()) == 0
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype="auto")
+    # Gemma's gains pass through 1 + gain, which costs them float32's last bits.
+    expected = copy.deepcopy(case.theirs).to(getattr(torch, dtype))
+    torch.testing.assert_close(exported.state_dict(), expected.state_dict())
+
+
 @pytest.mark.parametrize("case", ["phi3"], indirect=True)
 def test_generation_reads_the_text_again_where_longrope_changes(torch, case):
     prompt = TOKENS[0, :32].tolist()
@@ -156,7 +253,7 @@ def test_a_silent_config_means_what_it_does_to_transformers(transformers, tmp_pa
     assert silent == models.load_config(tmp_path)
 
 
-def test_gemma_3_with_vision_gives_its_text_model(torch, transformers, tmp_path):
+def test_gemma_3_with_vision_gives_its_text_model(torch, transformers, peft, tmp_path):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     vision |= {"image_size": 8, "patch_size": 4}
     text = SIZES | copy.deepcopy(CASES["gemma3_text"])
@@ -167,3 +264,8 @@ def test_gemma_3_with_vision_gives_its_text_model(torch, transformers, tmp_path)
         models.save(tmp_path / "out", *models.load(tmp_path / "in"))
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert error(their_logits(torch, exported, TOKENS), their_logits(torch, theirs, TOKENS), axis=-1) < 2e-5
+
+    expected = with_random_adapter(torch, peft, theirs, tmp_path / "adapter", target_modules=["q_proj", "up_proj"])
+    config = models.load_config(tmp_path / "in")
+    models.save_adapter(tmp_path / "again", config, models.load_adapter(tmp_path / "adapter", config))
+    assert error(logits_in_peft(torch, peft, theirs, tmp_path / "again"), expected, axis=-1) < 2e-5

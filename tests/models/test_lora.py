@@ -47,3 +47,39 @@ def test_gradients_match_the_merged_model_and_frozen_weights_cost_nothing(model,
 def test_a_senseless_rank_is_refused(model, rank):
     with pytest.raises(ValueError, match="rank must be an integer from 1"):
         lora.init(*model, rank, jax.random.key(0))
+
+
+def test_dropout_hides_a_share_of_each_adapters_inputs_and_none_of_the_weights(model):
+    eye = np.eye(model[0].dim, dtype=np.float32)
+    weights = {"layers": [{"attention": {"wq": 10 * eye, "wk": 10 * eye}}]}
+    adapters = jax.tree.map(lambda w: {"a": eye, "b": eye}, weights)
+
+    @jax.jit
+    def seen(keys):
+        attached = lora.attach(weights, adapters, 3.0, 0.25, keys)["layers"][0]["attention"]
+        return [(jax.numpy.ones((2, 200, len(eye))) @ attached[name] - 10) / 3 for name in ("wq", "wk")]
+
+    keys = jax.random.split(jax.random.key(0))
+    q, k = np.array(seen(keys))
+    np.testing.assert_allclose(np.unique(q), [0, 4 / 3], atol=1e-6)
+    masks = [q[0], q[1], k[0], np.roll(q[0], 1, 0), np.roll(q[0], 1, 1), *seen(keys[0])[1][1:]]
+    np.testing.assert_allclose(np.mean(masks, axis=(1, 2)), 1, atol=0.02)  # three standard errors
+    np.testing.assert_allclose(np.corrcoef(np.reshape(masks, (6, -1))), np.eye(6), atol=0.04)
+    np.testing.assert_array_equal(seen(keys[::-1])[0], q[::-1])
+
+
+@pytest.mark.slow
+def test_dropout_on_the_device_gives_the_plain_gradients(model, tokens):
+    config, params = model
+    rng = np.random.default_rng(0)
+    adapters = jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32) / 8, lora.shapes(config, 3))
+
+    def gradients(offload):
+        attached = lambda a: lora.attach(params, a, 2.0, 0.3, jax.random.key(1))
+        return jax.jit(jax.grad(lambda a: models.loss(config, attached(a), tokens, offload)))(adapters)
+
+    before = ane.stats()
+    errors = jax.tree.map(lambda x, y: np.linalg.norm(x - y) / np.linalg.norm(y), gradients(True), gradients(False))
+    spent = ane.stats() - before
+    assert max(jax.tree.leaves(errors)) < 1e-2
+    assert spent.weight_grad_calls <= len(jax.tree.leaves(adapters)) and spent.fallbacks == 0
