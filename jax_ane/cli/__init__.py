@@ -7,6 +7,7 @@ inside `run`, so that help is instant.
 import argparse
 import importlib.metadata
 import os
+import warnings
 from collections.abc import Sequence
 
 from jax_ane.cli import bench, dashboard, doctor, evaluate, export, generate, tokenize, train
@@ -33,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     if argv is None:  # The process is ours, and needs transformers for its tokenizers alone.
         os.environ.update(USE_TORCH="0", TRANSFORMERS_NO_ADVISORY_WARNINGS="1")
+        if not args.traceback:  # Where in our source a warning came from is of no use to the user.
+            warnings.showwarning = lambda message, *_, **__: notice(str(message))
     try:
         _COMMANDS[args.command].run(args)
     except KeyboardInterrupt:

@@ -70,7 +70,11 @@ def check_result(args, out, err):
         case "generate":
             assert out.startswith(args.prompt) and len(out) > len(args.prompt) + 1
         case "export":
-            jax.tree.map(np.testing.assert_array_equal, models.load(args.out)[1], models.load(args.model)[1])
+            source = [args.out]
+            if args.format == "peft":
+                source.insert(0, json.loads((args.out / "adapter_config.json").read_text())["base_model_name_or_path"])
+            rounded = jax.tree.map(lambda w: w.astype(args.dtype), models.load(args.model)[1])
+            jax.tree.map(np.testing.assert_array_equal, models.load(*source)[1], rounded)
         case "bench":
             assert figures["update_ms"] > 0 if figures else re.search(r"Update +[\d,.]+ ms|TFLOPS", out)
             assert not getattr(args, "trace", None) or json.loads(args.trace.read_text())["traceEvents"]
