@@ -104,7 +104,7 @@ class HalfProduct:
     def attributes(self):
         text = plan.encode(self.description())
         key = hashlib.sha256(text.encode()).hexdigest()
-        return {"key": key, "name": "half_product", "plan": text, "forward_mil": programs()[0]}
+        return {"key": key, "name": "half_product", "source": "", "plan": text, "forward_mil": programs()[0]}
 
     def stage(self, w):
         whole = self.description()

@@ -112,10 +112,16 @@ ffi::Future OnStage(ffi::RunId run, ffi::Dictionary attributes, ffi::RemainingAr
   });
 }
 
-Kernel Copy(std::string_view key, std::string_view name, std::string_view plan, std::string_view forward_mil,
-            std::string_view backward_mil) {
-  return {std::string(key), std::string(name), std::string(plan), std::string(forward_mil),
-          std::string(backward_mil)};
+// An executable holds the attributes of each of its custom calls once, so their address names the call site.
+Kernel Copy(std::string_view key, std::string_view name, std::string_view source, std::string_view plan,
+            std::string_view forward_mil, std::string_view backward_mil) {
+  return {std::string(key),
+          std::string(name),
+          std::string(plan),
+          std::string(forward_mil),
+          std::string(backward_mil),
+          std::string(source),
+          reinterpret_cast<uintptr_t>(key.data())};
 }
 
 // Once in each run that is large enough to repay it.
@@ -127,21 +133,22 @@ void PrepareTemporaries(RunId run, ffi::RemainingRets rets) {
   if (prepared.exchange(run) != run) ExpectToFillMapping((*first)->untyped_data());
 }
 
-ffi::Future OnForward(ffi::RunId run, std::string_view key, std::string_view name, std::string_view plan,
-                      std::string_view forward_mil, ffi::RemainingArgs args, ffi::RemainingRets rets) {
+ffi::Future OnForward(ffi::RunId run, std::string_view key, std::string_view name, std::string_view source,
+                      std::string_view plan, std::string_view forward_mil, ffi::RemainingArgs args,
+                      ffi::RemainingRets rets) {
   PrepareTemporaries(run.run_id, rets);
   return Enqueue(Dispatcher::Get().forward_lane, "forward pass of kernel ", name, args, rets, [&] {
-    return [run, kernel = Copy(key, name, plan, forward_mil, "")](Runtime& runtime, Arrays in, Arrays out) {
-      ForwardCall(runtime, run.run_id, kernel, in, out);
-    };
+    return
+        [run, kernel = Copy(key, name, source, plan, forward_mil, "")](
+            Runtime& runtime, Arrays in, Arrays out) { ForwardCall(runtime, run.run_id, kernel, in, out); };
   });
 }
 
-ffi::Future OnBackward(std::string_view key, std::string_view name, std::string_view plan,
-                       std::string_view forward_mil, std::string_view backward_mil, ffi::RemainingArgs args,
-                       ffi::RemainingRets rets) {
+ffi::Future OnBackward(std::string_view key, std::string_view name, std::string_view source,
+                       std::string_view plan, std::string_view forward_mil, std::string_view backward_mil,
+                       ffi::RemainingArgs args, ffi::RemainingRets rets) {
   return Enqueue(Dispatcher::Get().backward_lane, "backward pass of kernel ", name, args, rets, [&] {
-    return [kernel = Copy(key, name, plan, forward_mil, backward_mil)](
+    return [kernel = Copy(key, name, source, plan, forward_mil, backward_mil)](
                Runtime& runtime, Arrays in, Arrays out) { BackwardCall(runtime, kernel, in, out); };
   });
 }
@@ -176,6 +183,7 @@ XLA_FFI_DEFINE_HANDLER(kForward, OnForward,
                            .Ctx<ffi::RunId>()
                            .Attr<std::string_view>("key")
                            .Attr<std::string_view>("name")
+                           .Attr<std::string_view>("source")
                            .Attr<std::string_view>("plan")
                            .Attr<std::string_view>("forward_mil")
                            .RemainingArgs()
@@ -184,6 +192,7 @@ XLA_FFI_DEFINE_HANDLER(kBackward, OnBackward,
                        ffi::Ffi::Bind()
                            .Attr<std::string_view>("key")
                            .Attr<std::string_view>("name")
+                           .Attr<std::string_view>("source")
                            .Attr<std::string_view>("plan")
                            .Attr<std::string_view>("forward_mil")
                            .Attr<std::string_view>("backward_mil")

@@ -90,6 +90,20 @@ void EnableNullDevice(bool enabled, const NullDevice::Delays& delays) {
   Dispatcher::Get().WithRuntime([&](Runtime& runtime) { runtime.UseNullDevice(enabled, delays); });
 }
 
+std::vector<std::string> CheckMisses() {
+  std::vector<std::string> misses;
+  Dispatcher::Get().WithRuntime([&](Runtime& runtime) { misses = runtime.checks().misses(); });
+  return misses;
+}
+
+void LimitChecks(size_t size_bytes) {
+  Dispatcher::Get().WithRuntime([&](Runtime& runtime) { runtime.checks().limit_bytes = size_bytes; });
+}
+
+void PauseChecks(int change) {
+  Dispatcher::Get().WithRuntime([&](Runtime& runtime) { runtime.checks().pauses += change; });
+}
+
 nb::list StopTrace() {
   nb::list spans;
   for (const Trace::Span& span : Dispatcher::Get().stats.trace.Stop()) {
@@ -109,6 +123,7 @@ nb::dict Totals() {
   totals["staging_seconds"] = stats.staging_ns.total * 1e-9;
   totals["weight_grad_seconds"] = stats.weight_grad_ns.total * 1e-9;
   totals["busy_seconds"] = stats.busy_ns.total * 1e-9;
+  totals["check_seconds"] = stats.check_ns * 1e-9;
   return totals;
 }
 
@@ -154,6 +169,9 @@ void BindRuntime(nb::module_ module) {
              nb::call_guard<nb::gil_scoped_release>());
   module.def("resident_bytes", ResidentBytes, "addresses"_a);
   module.def("enable_null_device", EnableNullDevice, "enabled"_a, "seconds_by_mil"_a);
+  module.def("check_misses", CheckMisses);
+  module.def("limit_checks", LimitChecks, "size_bytes"_a);
+  module.def("pause_checks", PauseChecks, "change"_a);
   module.def("start_trace", [] { Dispatcher::Get().stats.trace.Start(); });
   module.def("stop_trace", StopTrace);
   module.def("stats", Totals);

@@ -10,6 +10,7 @@
 #include "runtime/loans.h"
 #include "runtime/packed.h"
 #include "runtime/rehearsal.h"
+#include "runtime/spot_check.h"
 
 namespace ane {
 namespace {
@@ -145,8 +146,9 @@ void ForwardCall(Runtime& runtime, RunId run, const Kernel& kernel, Arrays opera
   if (const Outcome outcome = evaluation.Run(call); outcome != Outcome::kDone) {
     ReportWide(runtime, kernel, outcome);
     Evaluation(runtime, *plan, Format::kWide).Run(call);
-  } else if (taped) {
-    tape = KeepTape(runtime, run, kernel, plan, call, evaluation);
+  } else {
+    SpotCheck(runtime, *plan, kernel, call, evaluation);
+    if (taped) tape = KeepTape(runtime, run, kernel, plan, call, evaluation);
   }
   if (taped) WriteTicket(tape, results.back());
 }
@@ -185,6 +187,8 @@ void BackwardCall(Runtime& runtime, const Kernel& kernel, Arrays operands, Array
     ReportWide(runtime, kernel, outcome);
     evaluation.emplace(runtime, *plan, Format::kWide).Run(forward);
     evaluation->Run(backward);
+  } else {
+    SpotCheck(runtime, *plan, kernel, backward, *evaluation);
   }
   std::ranges::copy(evaluation->factors(), factors.as<float>());
 }

@@ -2,23 +2,13 @@
 // returns, and checks every buffer before it copies. Wrong buffers give std::invalid_argument.
 #pragma once
 
-#include <span>
-#include <string>
-
 #include "runtime/array.h"
+#include "runtime/kernel.h"
 #include "runtime/runtime.h"
 
 namespace ane {
 
-struct Kernel {
-  std::string key;   // A hash of all the rest.
-  std::string name;  // For messages.
-  std::string plan, forward_mil, backward_mil;
-};
-
 constexpr Ticket kNoTape = 1;
-
-using Arrays = std::span<const Array>;
 
 // Operands: a weight. Results: a ticket, u32[2], for its values in that layout.
 void StageCall(Runtime& runtime, RunId run, const Layout& layout, Arrays operands, Arrays results);

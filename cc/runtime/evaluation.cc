@@ -131,6 +131,15 @@ Outcome Evaluation::Run(const PhaseCall& call) {
   }
 }
 
+void Evaluation::Replay(const PhaseCall& call, Executable& program) {
+  std::vector<Surface*> inputs, outputs;
+  for (int slot : call.phase.inputs) inputs.push_back(slots_[slot].get());
+  for (int slot : call.phase.outputs) outputs.push_back((slots_[slot] = NewSlot(slot)).get());
+  program.Evaluate(inputs, outputs);
+  Peaks ignored;
+  DrainResults(call, ignored);
+}
+
 void Evaluation::RestoreWeights(const PhaseCall& forward, const Phase& backward) {
   std::vector<Input> inputs;
   for (const Transfer& transfer : forward.phase.weights) {

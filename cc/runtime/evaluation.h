@@ -47,6 +47,9 @@ class Evaluation {
   Outcome Run(const PhaseCall& call);
   // Stages once more those weights of the forward phase that its tape has left out.
   void RestoreWeights(const PhaseCall& forward, const Phase& backward);
+  // After a Run on the device: evaluates another program on the same inputs, into new slots and
+  // `call.results`.
+  void Replay(const PhaseCall& call, Executable& program);
 
   const Ranges& ranges() const { return ranges_; }
   const std::vector<SharedSurface>& slots() const { return slots_; }

@@ -124,6 +124,10 @@ constexpr Variable kVariables[] = {
      [](const Setting& value, Options& to) {
        to.arithmetic = value.Enumerator<Arithmetic>({"fast", "exact", "zero-overflow"});
      }},
+    {"JAX_ANE_CHECK",
+     [](const Setting& value, Options& to) {
+       to.check = value.Enumerator<Options::Check>({"warn", "error", "off"});
+     }},
     {"JAX_ANE_SYSTEM_ROOT", [](const Setting& value, Options& to) { to.system_root = value.Directory(); }},
     {"JAX_ANE_OPENBLAS", [](const Setting& value, Options& to) { to.openblas_path = value.text; }},
     {"JAX_ANE_CACHE_DIR", [](const Setting& value, Options& to) { to.proof.cache_dir = value.Path(); }},

@@ -16,6 +16,8 @@ struct Options {
   Arithmetic arithmetic = Arithmetic::kFast;  // And how closely.
   std::string system_root;                    // The prefix of Apple's libraries, which is empty on a Mac.
   std::string openblas_path;                  // Used where there is no Accelerate.
+  enum class Check { kWarn, kError, kOff };
+  Check check = Check::kWarn;  // What a spot check does with a miss.
   proof::Settings proof;
   bool is_quiet = false;  // Whether to announce nothing.
 };

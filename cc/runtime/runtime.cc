@@ -41,7 +41,8 @@ Runtime::Runtime(Options options, Stats& stats)
       weights_({.total_bytes = MemoryBytes() / 4, .older_bytes = 0, .older_count = 0}),
       tapes_({.total_bytes = MemoryBytes() / 2,
               .older_bytes = kMaxOlderTapeBytes,
-              .older_count = kMaxOlderTapes}) {}
+              .older_count = kMaxOlderTapes}),
+      checks_(MemoryBytes() / 8) {}
 
 std::shared_ptr<Blas> Runtime::EmulatorBlas() const {
   return std::make_shared<Blas>(kOnMac ? AcceleratePath("") : options_.openblas_path);
@@ -99,6 +100,10 @@ const Runtime::Backend& Runtime::Open() {
   backend_.emplace(std::move(backend));
   is_open_ = true;
   return *backend_;
+}
+
+std::unique_ptr<Device> Runtime::NewEmulator() {
+  return OpenEmulator(device().chip(), EmulatorBlas(), Arithmetic::kExact);
 }
 
 void Runtime::UseNullDevice(bool enabled, NullDevice::Delays delays) {

@@ -14,6 +14,7 @@
 #include "device/null_device.h"
 #include "emulator/emulator.h"
 #include "proof/ladder.h"
+#include "runtime/check_schedule.h"
 #include "runtime/lru_cache.h"
 #include "runtime/options.h"
 #include "runtime/plan.h"
@@ -47,6 +48,7 @@ class Runtime {
   TicketStore<StagedWeight>& weights() { return weights_; }
   Residents& residents() { return residents_; }
   TicketStore<Tape>& tapes() { return tapes_; }
+  CheckSchedule& checks() { return checks_; }
 
   // These open the device on first use. If that fails they throw, and the next call tries again.
   // Whatever is loaded on this device passes the checker and proves itself first (proof/ladder.h).
@@ -60,6 +62,9 @@ class Runtime {
   SurfacePool& output_pool() { return KernelTarget().pool; }
   // Switch only while no call is running.
   void UseNullDevice(bool enabled, NullDevice::Delays delays);
+  bool uses_null_device() const { return uses_null_device_; }
+  // An emulator of the device's chip, for a second opinion.
+  std::unique_ptr<Device> NewEmulator();
 
   // Parsed or compiled on first use.
   std::shared_ptr<const Plan> PlanFor(const std::string& key, const std::string& text);
@@ -101,6 +106,7 @@ class Runtime {
   TicketStore<StagedWeight> weights_;
   Residents residents_;
   TicketStore<Tape> tapes_;
+  CheckSchedule checks_;
 };
 
 }  // namespace ane

@@ -54,12 +54,16 @@ struct Timer : BusyTimer {
   X(weight_grad_calls)          \
   X(fallbacks)                  \
   X(nonfinite_calls)            \
+  X(checks)                     \
+  X(inexact)                    \
+  X(device_faults)              \
   X(live_surfaces)
 
 struct Stats {
 #define ANE_DECLARE(name) Counter name{0};
   ANE_FOR_EACH_COUNTER(ANE_DECLARE)
 #undef ANE_DECLARE
+  Counter check_ns{0};
   Trace trace;
   BusyTimer busy_ns;
   Timer device_ns{"device", trace, busy_ns}, staging_ns{"staging", trace, busy_ns};

@@ -13,6 +13,7 @@ import numpy as np
 
 from jax_ane.compiler.frontend.kernel import Region
 from jax_ane.inspection.distances import relative_errors
+from jax_ane.native import checks
 from jax_ane.tables import Report, Table
 from jax_ane.transforms.api import offload_except, offload_request
 from jax_ane.transforms.offloading import every_call, run_offloaded, run_with
@@ -173,7 +174,9 @@ class _Judge:
         run = self._both_passes(form)
 
         def errors() -> dict[str, float]:
-            found = relative_errors(*run(self._arrays, self._cotangents), *self._expected)
+            with checks.paused():  # They would tell of what is being looked for, or raise an error.
+                results = jax.block_until_ready(run(self._arrays, self._cotangents))
+            found = relative_errors(*results, *self._expected)
             return {name: math.inf if math.isnan(error) else error for name, error in found.items()}
 
         return errors

@@ -2,6 +2,7 @@
 
 from jax_ane import _native as extension
 from jax_ane._native import ROW_MULTIPLE, bridge, hardware, mil, plan
+from jax_ane.native import checks
 from jax_ane.native.connection import Device, device, needs_restart, register
 from jax_ane.native.counters import Stats, stats
 from jax_ane.native.settings import backoff_seconds, openblas_path, system_root
@@ -12,6 +13,7 @@ __all__ = [
     "Stats",
     "backoff_seconds",
     "bridge",
+    "checks",
     "device",
     "extension",
     "hardware",

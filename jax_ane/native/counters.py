@@ -27,6 +27,10 @@ class Stats(Report):
       fallbacks: Calls that ran on the CPU because the device could not run them.
       nonfinite_calls: Calls that ran on the CPU in float32 because they received NaN or infinity.
       live_surfaces: Surfaces that exist now, the pool's idle ones included.
+      checks: Spot checks: calls that were also computed in float32, to compare.
+      inexact: Spot checks that missed.
+      device_faults: Those misses in which the device was plainly wrong, and the emulator right.
+      check_seconds: Time in spot checks.
     """
 
     compiles: int
@@ -45,6 +49,10 @@ class Stats(Report):
     fallbacks: int
     nonfinite_calls: int
     live_surfaces: int
+    checks: int = 0
+    inexact: int = 0
+    device_faults: int = 0
+    check_seconds: float = 0.0
 
     def _tables(self) -> list[Table]:
         return [Table("jax_ane totals", (), list(dataclasses.asdict(self).items()))]

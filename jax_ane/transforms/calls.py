@@ -147,7 +147,13 @@ def _forward_call(kernel: Kernel, args: Sequence[Any]) -> tuple[list[Any], dict[
     program = result.programs[0]
     tickets = dict(zip(np.flatnonzero(kernel.is_weight), args[len(kernel.is_weight) :]))
     operands = [_stageable(args[i]) for i in program.operands + program.weights] + [tickets[i] for i in program.weights]
-    return operands, {"key": result.key, "name": kernel.name, "plan": result.plan, "forward_mil": program.mil}
+    return operands, {
+        "key": result.key,
+        "name": kernel.name,
+        "source": kernel.function.source,
+        "plan": result.plan,
+        "forward_mil": program.mil,
+    }
 
 
 def _forward(*args: Any, kernel: Kernel, tape: Tape = Tape.KEPT) -> list[Any]:

@@ -181,7 +181,7 @@ class Function:
     def source(self) -> str:
         """The line of the first product, by which messages name a region."""
         first = next((call for call in self.calls if call.op in _PRODUCTS), self.calls[0] if self.calls else None)
-        return first.location if first else ""
+        return first.location.encode(errors="backslashreplace").decode() if first else ""
 
     @cached_property
     def users(self) -> dict[Expr, list[Call | None]]:

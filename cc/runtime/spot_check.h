@@ -1,0 +1,14 @@
+// Compares calls with float32, on their own operands. docs/numerics.md describes what counts as a miss.
+#pragma once
+
+#include "runtime/evaluation.h"
+#include "runtime/kernel.h"
+
+namespace ane {
+
+// Checks the results that `done` has just written for `call`, if it is their turn. It changes neither.
+// A miss is counted and announced, or with JAX_ANE_CHECK=error thrown.
+void SpotCheck(Runtime& runtime, const Plan& plan, const Kernel& kernel, const PhaseCall& call,
+               const Evaluation& done);
+
+}  // namespace ane
