@@ -10,6 +10,7 @@ import jax
 
 from jax_ane.compiler.frontend.cost import product_flop
 from jax_ane.compiler.frontend.dependence import Dependences, mask_calls
+from jax_ane.compiler.frontend.experts import routers
 from jax_ane.compiler.frontend.function import DERIVATIVE_RULES, LAYOUT, Call, Expr, Function, flatten
 from jax_ane.compiler.frontend.kernel import differentiate
 from jax_ane.compiler.frontend.lowering import obstacle, require_support
@@ -31,6 +32,7 @@ class Choice:
     def __init__(self, function: Function, dependences: Dependences, request: Request) -> None:
         self.function, self.dependences, self.request = function, dependences, request
         self.flop = {call: product_flop(call) * request.copies for call in function.calls}
+        self.routers = routers(function, self.flop)
         self.device: set[Call] = set()
         self.reasons: dict[Call, str] = {}
         self.depth: dict[Call | None, int] = {None: 0}
@@ -78,6 +80,10 @@ def _asks_for_float32(_: Choice, call: Call) -> str | None:
     return None
 
 
+def _routes(choice: Choice, call: Call) -> str | None:
+    return "it chooses experts, which rounding would change, so it keeps float32" if call in choice.routers else None
+
+
 def _unsupported(_: Choice, call: Call) -> str | None:
     return obstacle(call)
 
@@ -90,9 +96,25 @@ def _before_any_product(choice: Choice, call: Call) -> str | None:
 
 
 def _residual_stream(choice: Choice, call: Call) -> str | None:
-    if call.op in ("add", "sub") and any(_is_stream(choice, a, b, call) for a, b in permutations(call.operands)):
+    if call.op not in ("add", "sub") or (choice.dependences[call.results[0]].on_state and _blends(choice, call)):
+        return None
+    if any(_is_stream(choice, a, b, call) for a, b in permutations(call.operands)):
         return "the residual stream keeps float32"
     return None
+
+
+def _blends(choice: Choice, call: Call) -> bool:
+    """Whether it is the sum or the difference in a recurrence's `a + gate * (b - a)`, which is no sum of updates."""
+
+    def differences(total: Call) -> list[Call | None]:
+        sides = permutations(total.operands) if total.op == "add" else ()
+        terms = [(a, gate, d) for a, update in sides if update.op == "mul" for gate, d in permutations(update.operands)]
+        return [d.call for a, gate, d in terms if d.op == "sub" and a in d.operands and gate.call in choice.device]
+
+    readers = lambda calls: [
+        user for c in calls for y in c.results for user in choice.function.users.get(y, ()) if user
+    ]
+    return bool(differences(call)) or any(call in differences(total) for total in readers(readers([call])))
 
 
 def _is_stream(choice: Choice, x: Expr, branch: Expr, add: Call) -> bool:
@@ -103,8 +125,8 @@ def _is_stream(choice: Choice, x: Expr, branch: Expr, add: Call) -> bool:
     is_whole = math.prod(source.shape) == math.prod(add.results[0].shape)
     if not is_whole or not choice.dependences[x].is_activation or source.op == "ane_floor_mask":
         return False
-    if x.call not in choice.device:
-        return True
+    if x.call not in choice.device:  # What a recurrence is fed is no stream, though the host holds it.
+        return choice.dependences[x].on_state or not choice.dependences[branch].on_state
     depth = choice.depth
     if depth[branch.call] <= depth[x.call]:
         return False
@@ -133,6 +155,7 @@ def _unsupported_rule(choice: Choice, call: Call) -> str | None:
 OBJECTIONS: tuple[Callable[[Choice, Call], str | None], ...] = (
     _pinned,
     _asks_for_float32,
+    _routes,
     _unsupported,
     _before_any_product,
     _residual_stream,

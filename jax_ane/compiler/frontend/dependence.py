@@ -13,6 +13,7 @@ class Dependence(NamedTuple):
     on_inputs: bool = False
     on_floats: bool = False  # On floating inputs.
     on_params: bool = False  # On the weights in the first argument, as against those that are closed over.
+    on_state: bool = False  # On the carry of a recurrence, inside its loop.
 
     @property
     def is_activation(self) -> bool:
@@ -41,6 +42,11 @@ class Dependences(dict[Expr, Dependence]):
 
     def __missing__(self, constant: Expr) -> Dependence:
         return Dependence()
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether the function lies inside a recurrence."""
+        return any(x.on_state for x in self.values())
 
     def is_activation(self, call: Call) -> bool:
         return any(self[x].is_activation for x in call.results or call.operands)

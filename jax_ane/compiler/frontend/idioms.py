@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ane.compiler.frontend.composites import MASK_FLOOR, floor_mask, normalize, softmax
+from jax_ane.compiler.frontend.experts import tiled_product
 from jax_ane.compiler.frontend.function import Expr, Function, Values, retrace
 from jax_ane.compiler.frontend.masks import find_masks
 from jax_ane.compiler.frontend.statistics import find_deviations
@@ -27,7 +28,9 @@ def rewrite_idioms(function: Function) -> Function:
     rewrites: dict[Expr, Rewrite] = {}
     for call in function.calls:
         for result in call.results[:1]:
-            if result.is_float and (found := _softmax(result) or _normalization(result) or _patches(result)):
+            if result.is_float and (
+                found := _softmax(result) or _normalization(result) or _patches(result) or tiled_product(result)
+            ):
                 rewrites[result] = found
     if rewrites:
         function = _retrace(function, rewrites, set())

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jax_ane.compiler.frontend.dependence import Dependences
+from jax_ane.compiler.frontend.experts import chosen_from
 from jax_ane.compiler.frontend.function import LAYOUT, Call, Expr, Function
 from jax_ane.compiler.frontend.kernel import Kernel, Region
 from jax_ane.compiler.frontend.lowering import obstacle
@@ -13,6 +14,7 @@ from jax_ane.compiler.frontend.packing import unpack_p
 
 # Regions end here, so that a deep network reuses a few programs of moderate size (C22).
 _MAX_PRODUCTS_DEEP, _MAX_CALLS = 8, 300
+RECURRENT_ROOM = 2  # Times as much for the steps of a recurrence, which share one program anyway.
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def extract(
     read = dict.fromkeys(x for call in every for x in call.operands if x.constant is None)
     operands = [x for x in read if x not in defined]
     results = [y for call in calls for y in call.results if not inside.issuperset(function.users.get(y, ()))]
-    is_weight = tuple(not dependences[x].on_inputs for x in operands)
+    is_weight = tuple(not dependences[chosen_from(function, x) or x].on_inputs for x in operands)
     body = Function(operands, every, results)
     return Dispatch(Region(request.name, body, is_weight, request.weight_grads, request.is_optional), operands, results)
 
@@ -81,8 +83,9 @@ class Stage:
     host: list[Call] = field(default_factory=list)
     device: list[Call] = field(default_factory=list)
 
-    def regions(self) -> Iterator[list[Call]]:
-        return (self.device[first : first + _MAX_CALLS] for first in range(0, len(self.device), _MAX_CALLS))
+    def regions(self, room: int = 1) -> Iterator[list[Call]]:
+        most = room * _MAX_CALLS
+        return (self.device[first : first + most] for first in range(0, len(self.device), most))
 
 
 class _Position(NamedTuple):
@@ -90,7 +93,7 @@ class _Position(NamedTuple):
     products_deep: int = 0  # Within that stage.
 
 
-def stages(function: Function, device: Collection[Call], flop: Mapping[Call, int]) -> list[Stage]:
+def stages(function: Function, device: Collection[Call], flop: Mapping[Call, int], room: int = 1) -> list[Stage]:
     """Puts each call as early as it can run. Effects keep their order."""
     found: dict[int, Stage] = defaultdict(Stage)
     positions: dict[Call | None, _Position] = {None: _Position()}
@@ -100,7 +103,7 @@ def stages(function: Function, device: Collection[Call], flop: Mapping[Call, int
         if call in device:
             stage, deep = max(positions[source] for source in sources)
             if flop[call]:
-                stage, deep = (stage, deep + 1) if deep < _MAX_PRODUCTS_DEEP else (stage + 1, 1)
+                stage, deep = (stage, deep + 1) if deep < room * _MAX_PRODUCTS_DEEP else (stage + 1, 1)
             positions[call] = _Position(stage, deep)
             found[stage].device.append(call)
         else:

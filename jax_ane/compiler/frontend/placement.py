@@ -15,11 +15,10 @@ from jax_ane.compiler.frontend.idioms import rewrite_idioms
 from jax_ane.compiler.frontend.kernel import primal
 from jax_ane.compiler.frontend.lowering import require_support
 from jax_ane.compiler.frontend.notices import why_it_fails
-from jax_ane.compiler.frontend.partition import Dispatch, Request, extract, stages
+from jax_ane.compiler.frontend.partition import RECURRENT_ROOM, Dispatch, Request, extract, stages
+from jax_ane.compiler.frontend.profit import Ledger
+from jax_ane.compiler.frontend.recurrences import Loop, rewrite_loops
 
-# A region this small never repays a dispatch. Nor does one that is both small and a tiny part of the function.
-_LEAST_FLOP = 4096
-_SMALL_FLOP, _SMALL_SHARE = 1e7, 1e-3
 # A product this large goes to the device whatever it multiplies. Shorter sums make tables, such as RoPE's angles.
 _LARGE_FLOP, _LEAST_SUMMED = 1e6, 8
 
@@ -55,17 +54,23 @@ def fuse_whole(function: Function, inputs: Sequence[Dependence], request: Reques
     return Placement(function, prune([*host, dispatch], function.outputs))
 
 
-def offload_parts(function: Function, inputs: Sequence[Dependence], request: Request) -> Placement:
-    """Regions of the calls that `Choice` takes, where they pay and compile. Idioms must have been rewritten."""
+def offload_parts(function: Function, inputs: Sequence[Dependence], request: Request, runs: int = 1) -> Placement:
+    """Regions of the calls that `Choice` takes, where they pay and compile. Idioms must have been rewritten.
+
+    `runs` is how often the loops around the function run it.
+    """
     dependences = Dependences(function, inputs, partial(_is_large_product, request))
+    if (rewritten := rewrite_loops(function, dependences, partial(_count_dispatches, request))) is not function:
+        function, dependences = rewritten, Dependences(rewritten, inputs, partial(_is_large_product, request))
     choice = Choice(function, dependences, request)
-    least_flop = max(_LEAST_FLOP, min(_SMALL_FLOP, _SMALL_SHARE * sum(choice.flop.values())))
+    ledger = Ledger(choice.flop, request.copies, runs, tolerates_losses=not dependences.is_recurrent)
+    room = RECURRENT_ROOM if dependences.is_recurrent else 1
     steps: list[Call | Dispatch] = []
     reasons = dict(choice.reasons)
-    for stage in stages(function, choice.device, choice.flop):
+    for stage in stages(function, choice.device, choice.flop, room):
         steps += stage.host
-        for calls in stage.regions():
-            outcome = _try_region(choice, calls, least_flop)
+        for calls in stage.regions(room):
+            outcome = _try_region(choice, calls, ledger)
             if isinstance(outcome, Dispatch):
                 steps.append(outcome)
             else:
@@ -73,7 +78,7 @@ def offload_parts(function: Function, inputs: Sequence[Dependence], request: Req
                 reasons.update(dict.fromkeys(calls, outcome))
     placement = Placement(function, prune(steps, function.outputs), reasons)
     for call in function.calls:
-        if call.op in _BODIES and not call.is_pinned and (bodies := _place_bodies(call, dependences, request)):
+        if call.op in _BODIES and not call.is_pinned and (bodies := _place_bodies(call, dependences, request, runs)):
             placement.bodies[call] = _BODIES[call.op], bodies
             reasons.pop(call, None)
     return placement
@@ -83,16 +88,19 @@ def _is_large_product(request: Request, call: Call) -> bool:
     return summed_length(call) >= _LEAST_SUMMED and product_flop(call) * request.copies >= _LARGE_FLOP
 
 
-def _try_region(choice: Choice, calls: list[Call], least_flop: float) -> Dispatch | str:
+def _try_region(choice: Choice, calls: list[Call], ledger: Ledger) -> Dispatch | str:
     """The calls as a region, or the reason why they stay with XLA."""
-    if sum(choice.flop[call] for call in calls) < least_flop:
-        return "its region is too small to repay a dispatch"
     request = choice.request
     dispatch = extract(choice.function, calls, choice.device, choice.dependences, request)
-    return why_it_fails(request.name, lambda: request.compile(primal(dispatch.region))) or dispatch
+    compile_region = lambda: request.compile(primal(dispatch.region))
+    return ledger.objection(calls, dispatch) or why_it_fails(request.name, compile_region) or dispatch
 
 
-def _place_bodies(call: Call, dependences: Dependences, request: Request) -> list[Placement]:
+def _count_dispatches(request: Request, function: Function, inputs: list[Dependence]) -> int:
+    return sum(isinstance(step, Dispatch) for step in offload_parts(function, inputs, request).steps)
+
+
+def _place_bodies(call: Call, dependences: Dependences, request: Request, runs: int) -> list[Placement]:
     """A placement for each body of a loop, branch or checkpoint, or none if they are best left as they are."""
     jaxprs = call.params[_BODIES[call.op]]
     placements = []
@@ -102,8 +110,12 @@ def _place_bodies(call: Call, dependences: Dependences, request: Request) -> lis
             return []
         # A branch's index and the constants of a loop's condition come first, and the body does not see them.
         operands = call.operands[len(call.operands) - len(body.inputs) :]
-        inputs = _settle_carry(call, body, [dependences[x] for x in operands])
-        placements.append(offload_parts(rewrite_idioms(body), inputs, request))
+        inputs = [dependences[x] for x in operands]
+        if (loop := Loop.of(call, dependences)) and loop.is_recurrence:
+            carry = slice(len(loop.consts), len(loop.consts) + len(loop.carry))
+            inputs[carry] = loop.as_state(inputs[carry])
+        inputs = _settle_carry(call, body, inputs)
+        placements.append(offload_parts(rewrite_idioms(body), inputs, request, runs * call.params.get("length", 1)))
     return placements if any(map(_has_products, placements)) else []
 
 
