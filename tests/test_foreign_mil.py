@@ -137,7 +137,7 @@ def test_a_disputed_rule_that_holds_is_found_by_the_probes(tmp_path):
 
 def in_one_weight_file(text):
     """The program with made-up blobs, which its fixture lacks."""
-    blob = re.compile(r'\[([\d, ]+)\]>\(BLOBFILE\(path=string\("[^"]+"\), offset=uint64\(\d+\)')
+    blob = re.compile(r'\[([\d, ]+)\]>\(BLOBFILE\(path ?= ?string\("[^"]+"\), offset ?= ?uint64\(\d+\)')
     shapes = [json.loads(f"[{shape}]") for shape in blob.findall(text)]
     weights, offsets = runtime.pack_weights([np.zeros(shape, np.float16) for shape in shapes])
     places = iter(offsets)

@@ -71,9 +71,14 @@ def test_a_bad_back_off_is_named(value, monkeypatch):
 
 
 @pytest.mark.slow
-def test_other_last_bits_and_knots_raise_no_alarm(mac):
+def test_the_accumulator_and_other_last_bits_and_knots_raise_no_alarm(mac):
     """Every program gets a verdict, so none of the probes was vacuous either."""
-    run(mac, EVERY_CASE.format(only=(), faults="noise=1, other_knots=1", form="separate inputs"), brand="Apple M1")
+    run(
+        mac,
+        EVERY_CASE.format(only=(), faults="noise=1, other_knots=1", form="separate inputs"),
+        brand="Apple M1",
+        exact=1,
+    )
 
 
 @pytest.mark.slow
