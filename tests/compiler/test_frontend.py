@@ -32,7 +32,7 @@ IDIOMS = {
     "unshifted softmax": (lambda x: (e := jnp.exp(x)) / e.sum(0, keepdims=True), ["ane_softmax"]),
     "RMS norm": (lambda x: x / jnp.sqrt(mean_square(x) + 1e-5), ["ane_normalize"]),
     "layer norm": (jax.nn.standardize, ["ane_normalize"]),
-    "mask": (lambda x: jax.nn.softmax(x @ x + jnp.where(x > 1, -1e9, 0)), ["ane_floor_mask", "ane_softmax"]),
+    "mask": (lambda x: jax.nn.softmax(x @ x + jnp.where(x > 1, -1e9, 0)), ["ane_on_host", "ane_hide", "ane_softmax"]),
     "sum along the other axis": (lambda x: (e := jnp.exp(x)) / e.sum(1), []),
     "norm of another array": (lambda x: x * jax.lax.rsqrt(mean_square(x + 1)), []),
 }

@@ -8,12 +8,15 @@ from itertools import permutations
 
 import jax
 
+from jax_ane.compiler.frontend.conditioning import find_sensitive
 from jax_ane.compiler.frontend.cost import product_flop
 from jax_ane.compiler.frontend.dependence import Dependences, mask_calls
 from jax_ane.compiler.frontend.experts import routers
 from jax_ane.compiler.frontend.function import DERIVATIVE_RULES, LAYOUT, Call, Expr, Function, flatten
 from jax_ane.compiler.frontend.kernel import differentiate
+from jax_ane.compiler.frontend.linearity import is_linear_in
 from jax_ane.compiler.frontend.lowering import obstacle, require_support
+from jax_ane.compiler.frontend.markers import ON_HOST
 from jax_ane.compiler.frontend.partition import Request, extract
 
 _PRESETS = jax.lax.DotAlgorithmPreset
@@ -35,6 +38,7 @@ class Choice:
         self.routers = routers(function, self.flop)
         self.device: set[Call] = set()
         self.reasons: dict[Call, str] = {}
+        self.sensitive = find_sensitive(function, dependences)
         self.depth: dict[Call | None, int] = {None: 0}
         self._take_calls()
         self._return_tails()
@@ -88,6 +92,10 @@ def _unsupported(_: Choice, call: Call) -> str | None:
     return obstacle(call)
 
 
+def _magnifies_rounding(choice: Choice, call: Call) -> str | None:
+    return choice.sensitive.get(call)
+
+
 def _before_any_product(choice: Choice, call: Call) -> str | None:
     starts_region = choice.flop[call] or call.op == "ane_to_int8"
     if starts_region or any(x.call in choice.device for x in call.operands):
@@ -123,7 +131,7 @@ def _is_stream(choice: Choice, x: Expr, branch: Expr, add: Call) -> bool:
     while source.op in LAYOUT:
         source = source.operands[0]
     is_whole = math.prod(source.shape) == math.prod(add.results[0].shape)
-    if not is_whole or not choice.dependences[x].is_activation or source.op == "ane_floor_mask":
+    if not is_whole or not choice.dependences[x].is_activation or source.op == ON_HOST:
         return False
     if x.call not in choice.device:  # What a recurrence is fed is no stream, though the host holds it.
         return choice.dependences[x].on_state or not choice.dependences[branch].on_state
@@ -148,6 +156,8 @@ def _unsupported_rule(choice: Choice, call: Call) -> str | None:
         require_support(kernel.function.calls)
     except Exception:  # The rule is the user's code, and may raise anything if it was never meant to run.
         return "the engine cannot run its derivative rule"
+    if not is_linear_in(kernel.function, kernel.function.inputs[len(kernel.is_weight) :]):
+        return "its derivative rule is not linear, so it needs the cotangent in float32"
     return None
 
 
@@ -158,6 +168,7 @@ OBJECTIONS: tuple[Callable[[Choice, Call], str | None], ...] = (
     _routes,
     _unsupported,
     _before_any_product,
+    _magnifies_rounding,
     _residual_stream,
     _unsupported_rule,
 )

@@ -13,9 +13,6 @@ import jax.numpy as jnp
 
 from jax_ane.compiler import jax_internals
 
-# Far enough below any logit for its exponential to vanish, and high enough for three masks to add up in float16.
-MASK_FLOOR = -16384.0
-
 
 def _define(name: str, plain: Callable[..., list[Any]], tangents: Callable[..., list[Any]]) -> jax_internals.Primitive:
     primitive = jax_internals.Primitive(name)
@@ -32,13 +29,13 @@ def _define(name: str, plain: Callable[..., list[Any]], tangents: Callable[..., 
         results = primitive.bind(*primals, **params)
         return results, tangents(*primals, *dots, *results, **params)
 
-    def batch(_: Any, args: Any, axes: Any, **params: Any) -> tuple[list[Any], list[Any]]:
-        if axes[0] is None:
+    def batch(_: Any, args: Any, dims: Any, **params: Any) -> tuple[list[Any], list[Any]]:
+        if dims[0] is None:
             results = primitive.bind(*args, **params)
             return results, [None] * len(results)
         shifted = {key: value + 1 if key == "axis" else value for key, value in params.items()}
         shifted |= {"axes": tuple(axis + 1 for axis in params["axes"])} if "axes" in params else {}
-        results = primitive.bind(jnp.moveaxis(args[0], axes[0], 0), **shifted)
+        results = primitive.bind(jnp.moveaxis(args[0], dims[0], 0), **shifted)
         return results, [0] * len(results)
 
     jax_internals.ad.primitive_jvps[primitive] = jvp
@@ -64,8 +61,6 @@ softmax_p = _define(
     lambda x, dx, y, axis: [y * (dx - jnp.sum(y * dx, axis, keepdims=True))],
 )
 normalize_p = _define("ane_normalize", _normalize, _normalize_tangents)
-# Always runs on the host, where the mask still has its full range.
-floor_mask_p = _define("ane_floor_mask", lambda x: [jnp.maximum(x, MASK_FLOOR)], lambda x, dx, y: [dx])
 # Rounds to int8's values. Gradients pass straight through.
 to_int8_p = _define("ane_to_int8", lambda x: [jnp.clip(jax.lax.round(x), -128, 127)], lambda x, dx, y: [dx])
 
@@ -82,10 +77,6 @@ def normalize(x: Any, axis: int, eps: float) -> Any:
 def inverse_rms(x: Any, axes: tuple[int, ...], eps: float) -> Any:
     """`rsqrt(mean(x * x, axes, keepdims=True) + eps)`."""
     return normalize_p.bind(x, axes=axes, eps=eps)[1]
-
-
-def floor_mask(x: Any) -> Any:
-    return floor_mask_p.bind(x)[0]
 
 
 def to_int8(x: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from jax_ane.compiler.frontend.function import LAYOUT, Call, Expr, Function, prune
+from jax_ane.compiler.frontend.markers import ON_HOST
 
 
 class Dependence(NamedTuple):
@@ -63,6 +64,6 @@ class Dependences(dict[Expr, Dependence]):
 
 
 def mask_calls(function: Function) -> set[Call]:
-    """The calls that make attention masks, which need float32's range."""
-    masks = [call.results[0] for call in function.calls if call.op == "ane_floor_mask"]
-    return set(prune((call for call in function.calls if not call.has_effects), masks))
+    """The calls that make masks and centered biases, which need float32."""
+    marked = [call.results[0] for call in function.calls if call.op == ON_HOST]
+    return set(prune((call for call in function.calls if not call.has_effects), marked))

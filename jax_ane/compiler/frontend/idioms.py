@@ -4,20 +4,20 @@ This happens before differentiation, because the derivatives of the usual spelli
 where their values do not: that of `rsqrt(mean(x * x))` holds a cube.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ane.compiler.frontend.composites import MASK_FLOOR, floor_mask, normalize, softmax
+from jax_ane.compiler.frontend.composites import normalize, softmax
 from jax_ane.compiler.frontend.experts import tiled_product
-from jax_ane.compiler.frontend.function import Expr, Function, Values, retrace
-from jax_ane.compiler.frontend.masks import find_masks
-from jax_ane.compiler.frontend.statistics import find_deviations
-
-Rewrite = Callable[[Values], Any]
+from jax_ane.compiler.frontend.function import Expr, Function, Rewrite, Values, retrace
+from jax_ane.compiler.frontend.keys import find_biased_keys
+from jax_ane.compiler.frontend.lineage import is_cast
+from jax_ane.compiler.frontend.masks import find_floors, find_masked_softmaxes
+from jax_ane.compiler.frontend.statistics import find_deviations, find_moments
 
 # No spelling of a statistic nests deeper, and a long chain of other arithmetic must not be followed to its end.
 _MAX_NESTING = 8
@@ -32,36 +32,29 @@ def rewrite_idioms(function: Function) -> Function:
                 found := _softmax(result) or _normalization(result) or _patches(result) or tiled_product(result)
             ):
                 rewrites[result] = found
-    if rewrites:
-        function = _retrace(function, rewrites, set())
-    if rewrites := find_deviations(function):  # Those that no normalization of rows has taken.
-        function = _retrace(function, rewrites, set())
-    masks = find_masks(function)
-    return _retrace(function, {}, masks) if masks else function
+    function = _retrace(function, rewrites)
+    # Each looks at what the others have left.
+    for find in (find_deviations, find_moments, find_masked_softmaxes, find_floors, find_biased_keys):
+        function = _retrace(function, find(function))
+    return function
 
 
-def _retrace(function: Function, rewrites: dict[Expr, Rewrite], masks: set[Expr]) -> Function:
+def _retrace(function: Function, rewrites: dict[Expr, Rewrite]) -> Function:
     def rewritten(*args: Any) -> list[Any]:
         values = Values(zip(function.inputs, args))
-        values.update({x: floor_mask(values[x]) for x in function.inputs if x in masks})
-        for x in masks:
-            if x.constant is not None:
-                values[x] = values[Expr(x.aval, constant=np.asarray(MASK_FLOOR, x.aval.dtype))]
+        values.update({x: rewrite(values).astype(x.aval.dtype) for x, rewrite in rewrites.items() if not x.call})
         for call in function.calls:
             values.run(call)
-            for result in call.results:
-                if result in rewrites:
-                    with call.context():
-                        values[result] = rewrites[result](values).astype(result.aval.dtype)
-                if result in masks:
-                    values[result] = floor_mask(values[result])
+            for result in filter(rewrites.__contains__, call.results):
+                with call.context():
+                    values[result] = rewrites[result](values).astype(result.aval.dtype)
         return [values[x] for x in function.outputs]
 
-    return retrace(rewritten, function.avals)
+    return retrace(rewritten, function.avals) if rewrites else function
 
 
 def _uncast(x: Expr) -> Expr:
-    while x.op in ("convert_element_type", "copy") and x.operands[0].is_float:
+    while is_cast(x):
         x = x.operands[0]
     return x
 
@@ -215,14 +208,25 @@ def _softmax(y: Expr) -> Rewrite | None:
     if y.op != "div" or (weights := _uncast(y.operands[0])).op != "exp":
         return None
     total = _row_sum(y.operands[1])
-    if not total or total.of is not weights or total.factor != 1 or not total.is_aligned:
+    if not total or total.factor != 1 or not total.is_aligned:
         return None
     logits = weights.operands[0]
     if logits.op == "sub" and logits.operands[0].shape == logits.shape:
         shift = logits.operands[1]
         if not shift.shape or _source(shift)[1][total.axis] is None:
             logits = logits.operands[0]
+    if total.of is not weights and not _skips_only_masked(total.of, weights, logits):
+        return None
     return lambda values: softmax(values[logits], total.axis)
+
+
+def _skips_only_masked(terms: Expr, weights: Expr, logits: Expr) -> bool:
+    """Matches `softmax(x, where=m)`, which adds up `where(m, weights, 0)` for the logits `where(m, x, -inf)`."""
+    if terms.op != "select_n" or logits.op != "select_n" or len(terms.operands) != 3:
+        return False
+    (counted, zero, kept), (visible, fill, *_) = terms.operands, logits.operands
+    is_same_mask = _source(counted) == _source(visible)
+    return is_same_mask and zero.constant == 0 and _uncast(kept) is weights and fill.constant == -np.inf
 
 
 def _patches(y: Expr) -> Rewrite | None:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from jax_ane.compiler.frontend.function import DERIVATIVE_RULES, Call, Expr, Function, flatten
 from jax_ane.compiler.frontend.packing import unpack_p
+from jax_ane.compiler.frontend.rounding import is_coarse
 from jax_ane.compiler.ir.graph import Graph, Output, Phase, Result, UnsupportedError
 from jax_ane.compiler.ir.types import DType, Type
 from jax_ane.compiler.ops.leaves import INPUT, Input, Kind, constant
@@ -42,6 +43,8 @@ def obstacle(call: Call) -> str | None:
         return "it closes over arrays" if consts else next(reasons, None)
     if call.op not in RULES:
         return "the engine has no such operation"
+    if is_coarse(call):
+        return "the engine has no floating type of fewer than 16 bits"
     is_packed = call.primitive is unpack_p  # The runtime widens those bytes while it stages them.
     for x in call.results if is_packed else (*call.operands, *call.results):
         if x.constant is None and not (x.is_float or x.aval.dtype == jnp.bool_):

@@ -11,6 +11,7 @@ from jax_ane.compiler.frontend.function import LAYOUT, Call, Expr, Function
 from jax_ane.compiler.frontend.kernel import Kernel, Region
 from jax_ane.compiler.frontend.lowering import obstacle
 from jax_ane.compiler.frontend.packing import unpack_p
+from jax_ane.compiler.frontend.rounding import rounds
 
 # Regions end here, so that a deep network reuses a few programs of moderate size (C22).
 _MAX_PRODUCTS_DEEP, _MAX_CALLS = 8, 300
@@ -69,6 +70,8 @@ def _rearrangements(x: Expr, device: Collection[Call]) -> list[Call]:
     """The host's calls that only rearrange or unpack some value into `x`, in order."""
     backwards: list[Call] = []
     while x.call and (x.op in LAYOUT or x.op == unpack_p.name) and x.call not in device and not obstacle(x.call):
+        if rounds(x.call):
+            break
         backwards.append(x.call)
         x = x.operands[0]
     while backwards and backwards[-1].op in ("copy", "reshape", "squeeze"):  # These cost the host nothing.

@@ -18,6 +18,7 @@ from jax_ane.compiler.frontend.notices import why_it_fails
 from jax_ane.compiler.frontend.partition import RECURRENT_ROOM, Dispatch, Request, extract, stages
 from jax_ane.compiler.frontend.profit import Ledger
 from jax_ane.compiler.frontend.recurrences import Loop, rewrite_loops
+from jax_ane.compiler.frontend.rounding import refuse_residues, rounding_at_the_ends
 
 # A product this large goes to the device whatever it multiplies. Shorter sums make tables, such as RoPE's angles.
 _LARGE_FLOP, _LEAST_SUMMED = 1e6, 8
@@ -45,13 +46,16 @@ def fuse_whole(function: Function, inputs: Sequence[Dependence], request: Reques
     function = rewrite_idioms(function)
     dependences, masks = Dependences(function, inputs), mask_calls(function)
     fused = dict.fromkeys(call for call in function.calls if dependences.is_activation(call) and call not in masks)
+    before, after = rounding_at_the_ends(function, fused)
+    fused = dict.fromkeys(call for call in fused if call not in before and call not in after)
     if not fused or any(0 in x.shape for x in function.inputs):
         return Placement(function, list(function.calls))
     require_support(fused)
+    refuse_residues(fused)
     dispatch = extract(function, list(fused), fused, dependences, request)
     request.compile(primal(dispatch.region))
-    host = [call for call in function.calls if call not in fused]
-    return Placement(function, prune([*host, dispatch], function.outputs))
+    host = [call for call in function.calls if call not in fused and call not in after]
+    return Placement(function, prune([*host, dispatch, *after], function.outputs))
 
 
 def offload_parts(function: Function, inputs: Sequence[Dependence], request: Request, runs: int = 1) -> Placement:

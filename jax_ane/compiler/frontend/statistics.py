@@ -2,19 +2,16 @@
 
 `mean(x * x) - mean(x) ** 2` cancels in float16, a dead channel's variance underflows, and the root's derivative holds a
 cube. So the factor is taken from the centered values, with nothing above one squared. The mean and the variance
-themselves stay as they were spelled, for whoever keeps running statistics.
+themselves stay, for whoever keeps running statistics, and a variance or covariance is taken from centered values too.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_ane.compiler.frontend.composites import inverse_rms
-from jax_ane.compiler.frontend.function import Expr, Function, Values
-
-Rewrite = Callable[[Values], Any]
+from jax_ane.compiler.frontend.function import Expr, Function, Rewrite, Values
 
 _SPREADS = ("broadcast_in_dim", "copy", "reshape", "squeeze")
 
@@ -31,6 +28,29 @@ def find_deviations(function: Function) -> dict[Expr, Rewrite]:
     """The values that multiply by such a factor or are one, each with its stable form."""
     results = (y for call in function.calls for y in call.results[:1] if y.is_float)
     return {y: rewrite for y in results if (rewrite := _factor(y) or _quotient(y))}
+
+
+def find_moments(function: Function) -> dict[Expr, Rewrite]:
+    """Each `mean(a * b) - mean(a) * mean(b)`, with its centered form."""
+    differences = (call.results[0] for call in function.calls if call.op == "sub" and call.results[0].is_float)
+    return {y: rewrite for y in differences if (rewrite := _covariance(y))}
+
+
+def _covariance(y: Expr) -> Rewrite | None:
+    factors = lambda x: [root, root] if (root := _squared(x)) else x.operands if x.op == "mul" else []
+    if not (moment := _mean(y.operands[0])) or y.operands[0].shape != y.shape:
+        return None
+    pair, means = factors(moment.of), factors(y.operands[1])
+    if not pair or not means or any(x.shape != moment.of.shape for x in pair):
+        return None
+    if not any(all(_is_mean_of(mean, x, moment) for mean, x in zip(order, pair)) for order in (means, means[::-1])):
+        return None
+
+    def centered(values: Values) -> Any:
+        deviations = {x: values[x] - values[x].mean(moment.axes, keepdims=True) for x in pair}
+        return _spread((deviations[pair[0]] * deviations[pair[1]]).mean(moment.axes), moment.spread)
+
+    return centered
 
 
 def _unspread(x: Expr) -> tuple[Expr, list[Expr]]:

@@ -5,9 +5,11 @@ from typing import Any
 
 from jax_ane.compiler.ir import growth
 from jax_ane.compiler.ir.node import Node, Op
+from jax_ane.compiler.ir.ranges import NATURAL, Multiplier
 from jax_ane.compiler.ir.types import DType, Type, broadcast_shape, common_dtype
 from jax_ane.compiler.ops.elementwise import elementwise, emit_as
 from jax_ane.compiler.ops.emission import Emitter
+from jax_ane.compiler.ops.leaves import SCALAR
 from jax_ane.compiler.ops.rules import Operand, beyond_half, rule
 from jax_ane.compiler.ops.view import View
 
@@ -49,7 +51,21 @@ def _emit_select(emitter: Emitter, node: Node) -> Any:
 
 
 SELECT = elementwise("select", growth.Choice(conditions=1), dtype=_select_dtype, emit=_emit_select, fold=_fold_select)
+# The host clamps a scalar to float16's range, and only for the device. So this is the lowest score in float32 too.
+_LOWEST = Multiplier(-1e30, NATURAL)
+# For a softmax alone to read. The hidden elements lie at the edge of the range, so the scores are unscaled first, and
+# range control sees only them.
+UNSCALED = elementwise("unscaled", growth.Nonlinear(peak=16, rms=4, saturates=False), expand=lambda x: x)
+HIDE = Op(
+    "hide",
+    lambda _, x, visible: Type(DType.F16, broadcast_shape(x, visible)),
+    growth.Moved(),
+    expand=lambda _, x, visible: SELECT(visible, x, SCALAR(attribute=_LOWEST)),
+)
 
+rule("ane_hide")(
+    lambda x, visible, **_: View(x.dense(x.order), x.shape, x.order).apply("unscaled").apply("hide", visible)
+)
 rule("not")(lambda x, **_: 1 - x)
 rule("select_n")(lambda which, no, yes, **_: which.apply("select", yes, no))
 rule("sign")(lambda x, **_: x.apply("greater", 0) - x.apply("less", 0))
