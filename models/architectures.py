@@ -47,8 +47,10 @@ class _Entries(dict[str, Any]):
     """A JSON object whose entries are read with their types."""
 
     def need(self, name: str, kind: Any) -> Any:
+        """Takes 4.0 and "4" for 4. The string "false" is refused, since transformers may take it for true."""
         try:
-            return msgspec.convert(self[name], kind)
+            self[name] = msgspec.convert(self[name], kind, strict=kind is bool)
+            return self[name]
         except msgspec.ValidationError as error:
             raise ValueError(f"its {name} is {self[name]!r:.80}. {error}.") from error
 

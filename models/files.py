@@ -16,6 +16,7 @@ Source = str | os.PathLike[str]
 T = TypeVar("T")
 
 _MAX_JSON_BYTES = 2**28  # The largest published tokenizer.json is about an eighth of this.
+_EXCERPT_CHARS = 20
 
 
 @contextlib.contextmanager
@@ -34,10 +35,20 @@ def read_json(path: Path) -> dict[str, Any]:
     with reading(path):
         if path.stat().st_size > _MAX_JSON_BYTES:
             raise ValueError(f"it is larger than {_MAX_JSON_BYTES >> 20} MiB.")
-        value = json.loads(path.read_bytes())
+        try:
+            value = json.loads(path.read_bytes())
+        except json.JSONDecodeError as error:
+            raise ValueError(_syntax_fault(error)) from error
         if not isinstance(value, dict):
             raise ValueError("it does not hold a JSON object.")
         return value
+
+
+def _syntax_fault(error: json.JSONDecodeError) -> str:
+    if not error.doc.strip():
+        return "it is empty."
+    excerpt = " ".join(error.doc[max(error.pos - _EXCERPT_CHARS, 0) : error.pos + _EXCERPT_CHARS].split())
+    return f"it is not valid JSON, which has no comments or trailing commas. {error}, near {excerpt!r}."
 
 
 def typed(value: Any, kind: type[T]) -> T:

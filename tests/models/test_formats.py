@@ -149,6 +149,7 @@ def test_harmless_differences_change_nothing(folder):
     extras = lambda t: {"lm_head.weight": t["model.embed_tokens.weight"], "model.rotary_emb.inv_freq": np.ones(2)}
     edit_tensors(folder, lambda tensors: tensors | extras(tensors))
     edit_config(folder, sliding_window=4, use_sliding_window=False, head_dim=None, pretraining_tp=2)
+    edit_config(folder, num_hidden_layers=float(SMALL.n_layers), hidden_size=str(SMALL.dim), attention_dropout="0.0")
     text = json.dumps(json.loads((folder / "config.json").read_text()), indent=1)
     (folder / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert_same(models.load(folder), (SMALL, random_params(SMALL)))
@@ -220,6 +221,8 @@ def claiming_terabytes(_):
         ("model.safetensors", lambda old: b"", "truncated"),
         ("model.safetensors", lambda old: struct.pack("<Q", 2**42) + old[8:], "header too large"),
         ("model.safetensors", claiming_terabytes, "truncated"),
+        ("config.json", lambda old: b"\n", "it is empty"),
+        ("config.json", lambda old: b"// mine\n" + old, "not valid JSON.*line 1 .* near '// mine"),
     ],
 )
 def test_a_damaged_file_in_a_folder_is_named(folder, name, damage, cause):
