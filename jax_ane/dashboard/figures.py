@@ -73,9 +73,14 @@ def damage(run: History) -> str:
     return f"Unreadable lines in metrics.jsonl, left out: {run.damaged_lines:,}" if run.damaged_lines else ""
 
 
+def misses(run: History) -> str:
+    count = run.latest("inexact")
+    return f"Spot checks missed: {count:,.0f}. {run.miss}".strip() if count > 0 else ""
+
+
 def snapshot(run: History) -> str:
     """Returns the whole state as plain lines. Text from the run is in it unescaped."""
-    lines = [title(run), device(run), status(run), damage(run)]
+    lines = [title(run), device(run), status(run), damage(run), misses(run)]
     if run.step:
         parts = {f"  {name}": f"{share:.0%}" for name, share in split(run).items()}
         rows = losses(run) | rates(run) | update_time(run) | parts | counts(run)

@@ -47,6 +47,7 @@ class History:
         self.curves = {key: Curve() for key in _CURVES}
         self.sample: str | None = None
         self.sample_step = 0.0
+        self.miss = ""  # The last that a spot check has told of.
         self.damaged_lines = 0
         self._recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=_RECENT_UPDATES)
         self._offset, self._last_line = 0, b""
@@ -99,6 +100,8 @@ class History:
         self.curves["eval_loss"].add(0, number(record, "initial_eval_loss"))
         for key, curve in self.curves.items():
             curve.add(step, number(record, key))
+        if isinstance(record.get("misses"), str):
+            self.miss = f"At update {step:,.0f}, " + record["misses"].rpartition("\n")[2]
         if isinstance(record.get("sample"), str):
             self.sample, self.sample_step = record["sample"], step
 

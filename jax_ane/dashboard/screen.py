@@ -80,7 +80,10 @@ class _View(Widget):
         top.split_row(Layout(Plot(losses)), Layout(_figures(run, self.power), size=_FIGURES_WIDTH))
         rates.split_row(*_rates(run))
         sample = Group(Rule(_line(figures.sample_title(run)), align="left", style="dim"), _text(run.sample or ""))
-        footer = Text.assemble(("q", "bold"), " quits; training goes on.  ", (figures.damage(run), "yellow"))
+        warnings = _line(f"{figures.damage(run)}  {figures.misses(run)}".strip(), "yellow")
+        footer = Text.assemble(
+            ("q", "bold"), " quits; training goes on.  ", warnings, no_wrap=True, overflow="ellipsis"
+        )
         whole.split_column(
             Layout(_header(run), size=2), top, rates, Layout(sample, size=height // 5), Layout(footer, size=1)
         )

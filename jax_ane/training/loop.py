@@ -15,7 +15,7 @@ import jax_ane as ane
 from jax_ane import models
 from jax_ane.models import Params, Tokenizer
 from jax_ane.models.storage import CHECKPOINT_FILE, Layout
-from jax_ane.native import needs_restart
+from jax_ane.native import checks, needs_restart
 from jax_ane.training import data, evaluate
 from jax_ane.training.cluster import Cluster
 from jax_ane.training.data import Batch, Dataset
@@ -27,9 +27,10 @@ from jax_ane.training.update import State, make_update
 Sink = Callable[[Record], None]
 
 LONGEST_SKIPPED_STREAK = 5
+_FAULTS_OF_A_BROKEN_DEVICE = 3  # One makes the runtime check the next calls too, so a lasting fault soon has more.
 
 _DROPOUT_STREAM = 2  # The seed's other streams give the first weights.
-_TOTALS = ("compiles", "dispatches", "retries", "fallbacks", "live_surfaces")
+_TOTALS = ("compiles", "dispatches", "retries", "fallbacks", "inexact", "device_faults", "live_surfaces")
 _TIMERS = {
     "engine_seconds": "device_seconds",
     "staging_seconds": "staging_seconds",
@@ -70,6 +71,7 @@ def train(
     Raises:
       FloatingPointError: Too many updates in a row were not finite.
       OutOfCompiles: Baked weights have used up this process's compiles.
+      RuntimeError: Spot checks show that the device is broken. The run is saved.
     """
     settings, cluster, writer = run.settings, run.cluster, run.writer
     update = make_update(functools.partial(_objective, run.layout, settings), settings, cluster.mesh)
@@ -77,6 +79,7 @@ def train(
     first_step, skipped, streak = int(start.state.step) + 1, int(start.state.skipped), 0
     state = cluster.replicate(start.state if settings.recompiles else start.state.keeping_grads())
     base, position = cluster.replicate(run.base), start.position
+    old_faults, told = _stats(settings)["device_faults"], len(_misses(settings))
 
     with evaluate.resident(run.base, settings.plain), contextlib.ExitStack() as stack:
         # This also compiles the held-out loss's programs, so that nothing compiles after the first update.
@@ -91,6 +94,8 @@ def train(
             position += settings.accum * settings.batch * cluster.size
             streak, skipped = streak + 1 if record["skipped"] > skipped else 0, record["skipped"]
 
+            if misses := _misses(settings)[told:]:
+                record["misses"], told = "\n".join(misses), told + len(misses)
             if writer:
                 if step == 1 and initial_loss is not None:
                     record["initial_eval_loss"] = initial_loss
@@ -100,9 +105,12 @@ def train(
             for sink in sinks:
                 sink(record)
 
+            faults, stops = cluster.gather(record["device_faults"] - old_faults, should_stop(step))
+            if faults.max() >= _FAULTS_OF_A_BROKEN_DEVICE:
+                raise _broken(writer, Checkpoint(cluster.local(state), position))
             if streak == LONGEST_SKIPPED_STREAK:
                 raise _diverged(writer, Checkpoint(cluster.local(state), position))
-            is_last = cluster.gather(should_stop(step)).any() or step == settings.steps
+            is_last = stops.any() or step == settings.steps
             # Weights that have just given a non-finite result should not replace a checkpoint unasked.
             if writer and (is_last or (_is_due(step, settings.save_every) and not streak)):
                 writer.save(Checkpoint(cluster.local(state), position))
@@ -177,6 +185,10 @@ def _stats(settings: Settings) -> dict[str, float]:
     return dataclasses.asdict(ane.stats())
 
 
+def _misses(settings: Settings) -> list[str]:
+    return [] if settings.plain else checks.misses()
+
+
 def _record(run: Run, state: State, metrics: dict[str, jax.Array], seconds: float, before: dict[str, float]) -> Record:
     after = _stats(run.settings)
     return {
@@ -191,6 +203,16 @@ def _record(run: Run, state: State, metrics: dict[str, jax.Array], seconds: floa
         **{name: after[name] for name in _TOTALS},
         "memory_bytes": psutil.Process().memory_info().rss,
     }
+
+
+def _broken(writer: Writer | None, checkpoint: Checkpoint) -> RuntimeError:
+    if writer:
+        writer.save(checkpoint)
+    return RuntimeError(
+        f"The device gives wrong results, so training has stopped after update {int(checkpoint.state.step)}. The run "
+        "is saved, with its last few updates in doubt. Run `jax-ane doctor`, and --resume it once that passes, or with "
+        "JAX_ANE_DEVICE=emulator."
+    )
 
 
 def _diverged(writer: Writer | None, checkpoint: Checkpoint) -> FloatingPointError:

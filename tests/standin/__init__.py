@@ -12,6 +12,7 @@ Both routes reach one engine, and meet its faults alike. `env={"JAX_ANE_ROUTE": 
 Faults take the occasions on which they strike, as in 3, "1-2" or "2-":
     fail_compile, crash_service, starve_service, fail_load, fail_evaluate, fail_unload, fail_surface, fail_lock,
     fail_buffer (e5rt), cancel_evaluate (a power transition), full_engine (0x50004), no_resources (Code 54);
+    spoil_row, which succeeds and leaves the middle row of the first output zero;
     and, as Objective-C exceptions, raise_compile, raise_load, raise_evaluate, raise_unload.
 These strike every program that has one of the traits in a list such as "several_inputs,concat+over_20":
     refuse_compile, refuse_sort (Code 22), refuse_load, refuse_evaluate; zeros and nans, which write nothing else.

@@ -234,6 +234,11 @@ EngineError engine_evaluate(EngineProgram* program, const EngineMemory* inputs, 
     }
     if (!program->traits.Match("zeros"))
       program->executable->Evaluate(surfaces[kEngineInputs], surfaces[kEngineOutputs]);
+    if (standin_fault("spoil_row")) {
+      const EngineMemory& output = own[kEngineOutputs][0];
+      const size_t middle = output.size_bytes / output.row_bytes / 2;
+      std::memset(static_cast<char*>(output.data) + middle * output.row_bytes, 0, output.row_bytes);
+    }
     if (program->traits.Match("nans")) {
       for (const EngineMemory& output : own[kEngineOutputs])
         std::memset(output.data, 0xFE, output.size_bytes);

@@ -10,7 +10,7 @@ _PRODUCTS = {"conv_general_dilated", "dot_general", "mul"}
 
 
 def is_linear_in(function: Function, inputs: Iterable[Expr]) -> bool:
-    """Clipping at a constant counts as linear: the limit is scaled with the values, and rounding gains nothing by it."""
+    """Clipping at a constant counts as linear, since the limit is scaled with the values."""
     reached = set(inputs)
     for call in function.calls:
         if not any(which := [x in reached for x in call.operands]):
