@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -51,9 +52,18 @@ def verdicts():
     return {path.name: tuple(path.read_text(errors="replace").split("\n")[2:5:2]) for path in files}
 
 
+def lessons():
+    """The features that are known to fail, on any route."""
+    files = Path(os.environ["JAX_ANE_CACHE_DIR"]).glob("lessons/*")
+    return {path.read_text().split("\n")[4] for path in files}
+
+
 @contextlib.contextmanager
 def scene(**faults):
-    """Afterwards it has the block's `stats`, `counts`, new `verdicts` and `notices`."""
+    """Afterwards it has the block's `stats`, `counts`, new `verdicts`, `lessons` and `notices`.
+
+    The lessons end with the faults.
+    """
     seen, before = SimpleNamespace(), (ane.stats(), standin.counts(), verdicts())
     standin.configure(**faults)
     stderr = os.dup(2)
@@ -65,6 +75,9 @@ def scene(**faults):
             os.dup2(stderr, 2)
             os.close(stderr)
             standin.configure(**dict.fromkeys(faults))
+            seen.lessons = lessons()
+            if seen.lessons:
+                shutil.rmtree(Path(os.environ["JAX_ANE_CACHE_DIR"], "lessons"))
             notices.seek(0)
             seen.notices = notices.read()
             os.write(2, f"{faults}\n{seen.notices}".encode())

@@ -40,8 +40,9 @@ def test_a_program_takes_the_first_form_that_works(mac):
             ({"swap_inputs": 1}, "one packed input"),
             ({"zeros": "several_outputs"}, "one packed input"),
             ({"refuse_evaluate": "several_inputs"}, "one packed input"),
-            ({"refuse_load": "dialect_1.3,several_inputs"}, "one packed input in the 1.0 dialect"),
-            ({"refuse_compile": "concat"}, "large pieces"),
+            ({"refuse_load": "dialect_1.3,several_inputs"}, "one packed input, the 1.0 dialect"),
+            ({"refuse_compile": "concat"}, "no concat"),
+            ({"refuse_load": "over_30"}, "large pieces"),
             ({"refuse_load": "over_8"}, "small pieces"),
         ]:
             step = new_step()

@@ -83,7 +83,7 @@ def test_the_accumulator_and_other_last_bits_and_knots_raise_no_alarm(mac):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("faults", "form"), [("swap_inputs=1", "one packed input"), ("refuse_compile='concat'", "large pieces")]
+    ("faults", "form"), [("swap_inputs=1", "one packed input"), ("refuse_compile='concat'", "no concat")]
 )
 def test_other_forms_suit_whole_blocks(mac, faults, form):
     only = ("swiglu", "grouped attention", "gated recurrence")

@@ -100,15 +100,18 @@ constexpr std::string_view kNames[] = {"m1", "m2", "m3", "m4", "m5", "m6", "port
 
 Chip Derive(std::string_view name) {
   const auto limit = [&](int number) { return RuleNumbered(number).LimitOn(name); };
-  return {.name = name,
-          .max_extent = limit(3),
-          .max_channels = limit(4),
-          .contraction_multiple = std::max(limit(14), 1),
-          .max_loaded_programs = limit(11),
-          .slice_limit = limit(12) ? static_cast<float>(limit(12)) : std::numeric_limits<float>::infinity(),
-          .sum_limit = static_cast<float>(limit(13)),
-          // Flushed on M1 and kept on M5 (ane-guide), kept on M4 and M6 (751K's study), and unknown between.
-          .flushes_subnormals = name != "m4" && name != "m5" && name != "m6"};
+  return {
+      .name = name,
+      .max_extent = limit(3),
+      .max_channels = limit(4),
+      .contraction_multiple = std::max(limit(14), 1),
+      .max_loaded_programs = limit(11),
+      .slice_limit = limit(12) ? static_cast<float>(limit(12)) : std::numeric_limits<float>::infinity(),
+      .sum_limit = static_cast<float>(limit(13)),
+      // Flushed on M1 and kept on M5 (ane-guide), kept on M4 and M6 (751K's study), and unknown between.
+      .flushes_subnormals = name != "m4" && name != "m5" && name != "m6",
+      // It costs a pass over each such output, so other chips do so only once the ladder has seen the need.
+      .copies_outputs = name == "m5"};
 }
 
 }  // namespace

@@ -18,6 +18,7 @@ struct Chip {
                       // inf.
   float sum_limit;    // C13: `matmul` and `conv` sums that reach it turn infinite.
   bool flushes_subnormals;  // In the operands and results of `matmul` and `conv`.
+  bool copies_outputs;      // C24: whether programs do so from the start, and with `identity`.
 };
 
 // m1 to m6, then `portable`, which has the tightest limits of them all.

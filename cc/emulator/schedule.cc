@@ -134,7 +134,7 @@ class Scheduler {
     const mil::ArgumentReader in(program_, program_.operations[id]);
     if (const auto function = Find(kFunctions, kind)) return LowerElementwise(id, *function, in);
     if (const auto reduction = Find(kReductions, kind)) return LowerReduction(id, *reduction, in);
-    if (kind == "reshape" || kind == "cast") return LowerReshape(id, in.Value("x"));
+    if (kind == "reshape" || kind == "cast" || kind == "identity") return LowerReshape(id, in.Value("x"));
     if (kind == "slice_by_size") return LowerSlice(id, in);
     if (kind == "tile") return LowerTile(id, in);
     if (kind == "concat") return LowerConcat(id, in);
@@ -157,7 +157,7 @@ class Scheduler {
     values_[id].node = Fuse(function, operands, parameter, ShapeOf(id));
   }
 
-  // Every tensor is stored alike, so a cast is a reshape that changes nothing.
+  // Every tensor is stored alike, so a cast, like an identity, is a reshape that changes nothing.
   void LowerReshape(ValueId id, ValueId x) {
     if (values_[x].view || !values_[x].node) values_[id].view = steps_.Reshaped(ViewOf(x), ShapeOf(id));
     values_[id].node = values_[x].node;

@@ -16,7 +16,6 @@ constexpr size_t kMaxBranches = 11;  // C22.
 int RuleAgainst(const Operation& operation) {
   const std::string& kind = operation.kind;
   if (kind == "scaled_dot_product_attention") return 10;
-  if (kind == "identity") return 17;
   if (kind == "rsqrt" && !operation.arguments.contains("epsilon")) return 18;
   if (kind == "gelu" || (kind == "conv" && operation.arguments.contains("bias"))) return 19;
   if (kind == "square" || kind == "floor" || kind == "ceil" || kind == "round") return 21;
@@ -86,6 +85,8 @@ class Checker {
     for (ValueId output : program_.outputs) {
       const Operation& operation = program_.operations[output];
       if (operation.arguments.empty()) Report(17, operation, "is an output that nothing computes");
+      const bool may_be_a_copy = chip_.copies_outputs && program_.outputs.size() > 1;  // C24.
+      if (operation.kind == "identity" && !may_be_a_copy) Report(17, operation, "is an identity");
       CheckPort(operation);
     }
   }

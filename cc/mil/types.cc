@@ -214,7 +214,7 @@ const std::map<std::string_view, Rule>& Rules() {
       for (std::string_view kind : kinds) table->emplace(kind, rule);
     };
     add({"const"}, {Const, {}, {"val"}});
-    add({"abs", "exp", "sigmoid", "silu", "sqrt", "tanh"}, {Unary, {"x"}});
+    add({"abs", "exp", "identity", "sigmoid", "silu", "sqrt", "tanh"}, {Unary, {"x"}});
     add({"inverse", "log", "rsqrt"}, {UnaryWithEpsilon, {"x", "epsilon"}});
     add({"add", "maximum", "minimum", "mul", "pow", "real_div", "sub"}, {Binary, {"x", "y"}});
     add({"equal", "greater", "greater_equal", "less", "less_equal", "not_equal"}, {Comparison, {"x", "y"}});

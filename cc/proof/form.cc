@@ -12,7 +12,7 @@ class Pipeline final : public Executable {
   Pipeline(Form form, std::vector<std::unique_ptr<Executable>> programs, SurfaceSource temporaries)
       : form_(std::move(form)), programs_(std::move(programs)), temporaries_(std::move(temporaries)) {
     for (auto& step : form_.steps) {
-      if (auto* run = std::get_if<Form::Run>(&step)) run->program = {};
+      if (auto* run = std::get_if<Form::Run>(&step)) run->code = {};
     }
   }
 
@@ -42,6 +42,11 @@ class Pipeline final : public Executable {
         (*program++)->Evaluate(pick(run->inputs), pick(run->outputs));
         continue;
       }
+      if (const auto* clear = std::get_if<Form::Clear>(&step)) {
+        const SurfaceLock target(*surfaces[clear->surface], Surface::Access::kWrite);
+        std::memset(target.data<char>(), 0, form_.surface_bytes[clear->surface]);
+        continue;
+      }
       const auto& [from, to, rows, row_bytes] = std::get<Form::Copy>(step);
       const SurfaceLock source(*surfaces[from.surface], Surface::Access::kRead);
       const SurfaceLock target(*surfaces[to.surface], Surface::Access::kWrite);
@@ -58,6 +63,15 @@ class Pipeline final : public Executable {
   const SurfaceSource temporaries_;
 };
 
+std::vector<size_t*> SurfacesOf(decltype(Form::steps)::value_type& step) {
+  if (auto* clear = std::get_if<Form::Clear>(&step)) return {&clear->surface};
+  if (auto* copy = std::get_if<Form::Copy>(&step)) return {&copy->from.surface, &copy->to.surface};
+  std::vector<size_t*> surfaces;
+  for (size_t& surface : std::get<Form::Run>(step).inputs) surfaces.push_back(&surface);
+  for (size_t& surface : std::get<Form::Run>(step).outputs) surfaces.push_back(&surface);
+  return surfaces;
+}
+
 }  // namespace
 
 Form::Form(const mil::Signature& signature)
@@ -71,12 +85,34 @@ size_t Form::AddSurface(const mil::Type& type) {
   return surface_bytes.size() - 1;
 }
 
-Form Whole(const mil::Program& program) {
-  Form form(SignatureOf(program));
-  Form::Run run{program, std::vector<size_t>(form.inputs), std::vector<size_t>(form.outputs)};
+Form Whole(const mil::Code& code) {
+  Form form(SignatureOf(code.program()));
+  Form::Run run{code, std::vector<size_t>(form.inputs), std::vector<size_t>(form.outputs)};
   std::iota(run.inputs.begin(), run.inputs.end(), 0);
   std::iota(run.outputs.begin(), run.outputs.end(), form.inputs);
   form.steps.push_back(std::move(run));
+  return form;
+}
+
+Form Refine(Form form, const std::function<std::optional<Form>(const mil::Program&)>& refine) {
+  for (auto& step : std::exchange(form.steps, {})) {
+    const auto* run = std::get_if<Form::Run>(&step);
+    std::optional<Form> inner = run ? refine(run->code.program()) : std::nullopt;
+    if (!inner) {
+      form.steps.push_back(std::move(step));
+      continue;
+    }
+    std::vector<size_t> numbers = run->inputs;  // Of the inner form's surfaces, in the outer one.
+    numbers.insert(numbers.end(), run->outputs.begin(), run->outputs.end());
+    while (numbers.size() < inner->surface_bytes.size()) {
+      form.surface_bytes.push_back(inner->surface_bytes[numbers.size()]);
+      numbers.push_back(form.surface_bytes.size() - 1);
+    }
+    for (auto& inner_step : inner->steps) {
+      for (size_t* surface : SurfacesOf(inner_step)) *surface = numbers[*surface];
+      form.steps.push_back(std::move(inner_step));
+    }
+  }
   return form;
 }
 

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -14,11 +15,11 @@
 
 namespace ane::proof {
 
-// Programs, and copies by the host, over numbered surfaces: the original's inputs, its outputs, and then
-// temporary ones.
+// Programs, and the host's copying and clearing, over numbered surfaces: the original's inputs, its outputs,
+// and then temporary ones.
 struct Form {
   struct Run {
-    mil::Program program;
+    mil::Code code;
     std::vector<size_t> inputs, outputs;  // Surfaces, in binding order.
   };
   struct Rows {
@@ -28,6 +29,9 @@ struct Form {
     Rows from, to;
     size_t rows, row_bytes;
   };
+  struct Clear {
+    size_t surface;
+  };
 
   // One that has the surfaces of the signature, and no steps yet.
   explicit Form(const mil::Signature& signature);
@@ -35,7 +39,7 @@ struct Form {
 
   size_t inputs, outputs;
   std::vector<size_t> surface_bytes;
-  std::vector<std::variant<Run, Copy>> steps;
+  std::vector<std::variant<Run, Copy, Clear>> steps;
 };
 
 inline size_t StrideBytes(const mil::Type& type) {
@@ -46,13 +50,23 @@ inline size_t SurfaceBytes(const mil::Type& type) { return type.rows() * StrideB
 // The forms take a program that has passed mil::Verify, and throw a mil::Error if they do not suit it.
 
 // The program itself.
-Form Whole(const mil::Program& program);
+Form Whole(const mil::Code& code);
+
+// Puts in the place of each program the form that `refine` gives for it, if any.
+Form Refine(Form form, const std::function<std::optional<Form>(const mil::Program&)>& refine);
 
 // One input and one output of shape [1, C, 1, W], in which the tensors follow each other along C (C8, C12).
 Form Packed(const mil::Program& program, const Chip& chip);
 
-// At least `pieces` programs, if there are as many operations. The host does every `concat` (C9).
-Form Split(const mil::Program& program, int pieces);
+struct Cuts {
+  int64_t pieces = 1;       // At least so many, if there are enough operations.
+  size_t max_inputs = -1;   // Of each piece.
+  bool host_joins = false;  // Whether the host does every `concat` (C9).
+  // Picks the operations whose results only later pieces may read.
+  bool (*ends_piece)(const mil::Program&, const mil::Operation&) = nullptr;
+};
+
+Form Split(const mil::Program& program, const Cuts& cuts);
 
 // Repeats an operation of another program, on the values that `translate` gives for its arguments.
 mil::ValueId CopyInto(mil::Builder& builder, const mil::Operation& operation,

@@ -4,12 +4,13 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <string>
 #include <vector>
 
 #include "device/device.h"
+#include "proof/candidate.h"
 #include "proof/form.h"
+#include "proof/lessons.h"
 #include "proof/loader.h"
 #include "proof/probe.h"
 #include "proof/settings.h"
@@ -42,12 +43,8 @@ class Ladder final : public Device {
   std::unique_ptr<Executable> Load(const ProgramSource& source, ProbeMaker maker);
 
  private:
-  class Candidate;
   class Trusted;
-  struct Climb;
 
-  Climb ClimbRoute(Candidate& candidate, size_t route);
-  bool IsHealthy(size_t route);
   std::unique_ptr<Executable> Choose(Candidate& candidate, bool& on_cpu);
   std::string Identify(const std::string& name, const mil::Code& code);
   Device& Emulator();
@@ -58,10 +55,11 @@ class Ladder final : public Device {
   const Host host_;
   Loader loader_;
   Verdicts verdicts_;
+  const Rig rig_;
 
   std::mutex mutex_;  // One program climbs at a time. Guards the rest.
   std::unique_ptr<Device> emulator_;
-  std::set<size_t> ailing_routes_;
+  Lessons lessons_;
 };
 
 }  // namespace ane::proof

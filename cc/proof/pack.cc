@@ -5,15 +5,13 @@
 
 #include "base/half.h"
 #include "proof/form.h"
+#include "proof/sketch.h"
 
 namespace ane::proof {
 namespace {
 
-using mil::Literal;
 using mil::Shape;
 using mil::ValueId;
-
-constexpr size_t kMaxJoined = 8;  // C22.
 
 // A matrix in a packed tensor whose channels hold `width` elements each.
 struct Place {
@@ -85,8 +83,8 @@ class Packer {
     std::vector<ValueId> parts;
     for (const mil::Port& port : signature_.outputs)
       parts.push_back(AsChannels(values[port.value], port.type));
-    builder_.Output("packed_out", Join(parts));
-    form_.steps.push_back(Form::Run{builder_.program(), {source}, {target}});
+    builder_.Output("packed_out", builder_.Join(parts));
+    form_.steps.push_back(Form::Run{mil::Code(builder_.program()), {source}, {target}});
 
     size_t offset_bytes = 0, surface = form_.inputs;
     for (const mil::Type& type : outputs) {
@@ -106,60 +104,33 @@ class Packer {
 
   ValueId TakeInput(const mil::Type& type) {
     const Place place = InputPlace(type, in_.width);
-    const ValueId part = Slice(packed_, next_channel_, {1, place.channels, 1, in_.width});
+    const ValueId part = builder_.Slice(packed_, {1, place.channels, 1, in_.width}, next_channel_);
     next_channel_ += place.channels;
     if (place.spare_rows == 0 && !type.shape.empty()) {
       Shape padded = type.shape;
       padded.back() = place.columns;
-      return Slice(Reshape(part, padded), 0, type.shape);
+      return builder_.Slice(builder_.Reshape(part, padded), type.shape);
     }
     const int64_t rows = type.rows(), columns = type.columns();
-    const ValueId matrix = Reshape(part, {1, rows + place.spare_rows, 1, place.columns});
-    return Reshape(Slice(matrix, 0, {1, rows, 1, columns}), type.shape);
+    const ValueId matrix = builder_.Reshape(part, {1, rows + place.spare_rows, 1, place.columns});
+    return builder_.Reshape(builder_.Slice(matrix, {1, rows, 1, columns}), type.shape);
   }
 
   ValueId AsChannels(ValueId value, const mil::Type& type) {
     const Place place = OutputPlace(type, out_.width);
     if (place.spare_rows > 0) {
-      const ValueId matrix = Reshape(value, {1, static_cast<int64_t>(type.rows()), 1, place.columns});
-      value = Join({matrix, TakeInput(SpareRows(type))});
+      const ValueId matrix =
+          builder_.Reshape(value, {1, static_cast<int64_t>(type.rows()), 1, place.columns});
+      value = builder_.Join({matrix, TakeInput(SpareRows(type))});
     }
-    return Reshape(value, {1, place.channels, 1, out_.width});
-  }
-
-  const Shape& ShapeOf(ValueId x) const { return builder_.program().operations[x].type.shape; }
-  ValueId Ints(const Shape& numbers) { return builder_.Constant(Literal::Ints(numbers)); }
-
-  ValueId Reshape(ValueId x, const Shape& shape) {
-    return ShapeOf(x) == shape ? x : builder_.Op("reshape", {{"x", {x}}, {"shape", {Ints(shape)}}});
-  }
-
-  ValueId Slice(ValueId x, int64_t channel, const Shape& size) {
-    if (ShapeOf(x) == size) return x;
-    Shape begin(size.size());
-    if (channel > 0) begin[1] = channel;
-    return builder_.Op("slice_by_size", {{"x", {x}}, {"begin", {Ints(begin)}}, {"size", {Ints(size)}}});
-  }
-
-  ValueId Join(const std::vector<ValueId>& parts) {
-    if (parts.size() == 1) return parts[0];
-    if (parts.size() <= kMaxJoined) {
-      return builder_.Op("concat", {{"values", parts},
-                                    {"axis", {builder_.Constant(Literal::Int(1))}},
-                                    {"interleave", {builder_.Constant(Literal::Bool(false))}}});
-    }
-    std::vector<ValueId> groups;
-    for (size_t i = 0; i < parts.size(); i += kMaxJoined) {
-      groups.push_back(Join({parts.begin() + i, parts.begin() + std::min(i + kMaxJoined, parts.size())}));
-    }
-    return Join(groups);
+    return builder_.Reshape(value, {1, place.channels, 1, out_.width});
   }
 
   const mil::Program& program_;
   const Chip& chip_;
   const mil::Signature signature_;
   Form form_;
-  mil::Builder builder_;
+  Sketch builder_;
   Packing in_{}, out_{};
   ValueId packed_ = 0;
   int64_t next_channel_ = 0;

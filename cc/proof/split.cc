@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "mil/types.h"
 #include "proof/form.h"
+#include "proof/sketch.h"
 
 namespace ane::proof {
 namespace {
@@ -10,26 +12,24 @@ namespace {
 using mil::Operation;
 using mil::ValueId;
 
-// Names of one length sort as their numbers do (C8).
-std::string PortName(const char* prefix, size_t number) {
-  return prefix + std::to_string(1000000 + number).substr(1);
-}
-
 // Operations fall into stages. A stage is one program, and then the host's concatenations.
 class Splitter {
  public:
-  explicit Splitter(const mil::Program& program)
-      : program_(program), form_(SignatureOf(program)), values_(program.operations.size()) {}
+  Splitter(const mil::Program& program, const Cuts& cuts)
+      : program_(program), cuts_(cuts), form_(SignatureOf(program)), values_(program.operations.size()) {}
 
-  Form Build(int pieces) && {
+  Form Build() && {
     const mil::Signature signature = SignatureOf(program_);
     size_t surface = 0;
     for (const mil::Port& port : signature.inputs) surfaces_[port.value] = surface++;
     for (const mil::Port& port : signature.outputs) surfaces_[port.value] = surface++;
     AssignRoles();
-    const int stages = AssignStages(pieces);
+    const int stages = AssignStages();
     for (ValueId id = 0; id < std::ssize(values_); ++id) {
-      if (values_[id].role != Role::kRepeated) KeepArguments(id, values_[id]);
+      if (values_[id].role == Role::kRepeated) continue;
+      for (ValueId x : values_[id].sources) {
+        if (values_[x].role != values_[id].role || values_[x].stage != values_[id].stage) SurfaceOf(x);
+      }
     }
     for (int stage = 0; stage < stages; ++stage) {
       AddRun(stage);
@@ -43,13 +43,15 @@ class Splitter {
  private:
   enum class Role {
     kInput,
-    kRepeated,  // Constants, and what no surface can hold (C1): every program that needs one computes it.
+    // Constants, views of inputs, and what no surface can hold (C1): every program that needs one computes
+    // it.
+    kRepeated,
     kDevice,
     kHost,
   };
   struct Value {
     Role role = Role::kInput;
-    bool is_constant = false;
+    std::set<ValueId> sources;  // Its arguments, with each repeated one replaced by its own sources.
     int stage = 0;
     int ready = 0;  // The first stage whose program can use it.
   };
@@ -63,17 +65,28 @@ class Splitter {
   }
 
   void AssignRoles() {
+    std::set<ValueId> joined;  // By the host, which needs them in surfaces.
+    for (const Operation& operation : program_.operations) {
+      if (!cuts_.host_joins || operation.kind != "concat") continue;
+      joined.insert(operation.arguments.at("values").begin(), operation.arguments.at("values").end());
+    }
+    const auto is_repeated = [&](ValueId x) { return values_[x].role == Role::kRepeated; };
+    const auto is_input = [&](ValueId x) { return values_[x].role == Role::kInput; };
     for (ValueId id = 0; id < std::ssize(values_); ++id) {
       const Operation& operation = program_.operations[id];
       if (operation.is_input()) continue;
       Value& value = values_[id];
-      value.is_constant =
-          std::ranges::all_of(ArgumentsOf(id), [&](ValueId x) { return values_[x].is_constant; });
-      const auto repeated = [&](ValueId x) { return values_[x].role == Role::kRepeated; };
-      if (!surfaces_.contains(id) && (value.is_constant || operation.type.dtype != mil::DType::kFp16)) {
+      for (ValueId x : ArgumentsOf(id)) {
+        const std::set<ValueId>& found = is_repeated(x) ? values_[x].sources : std::set{x};
+        value.sources.insert(found.begin(), found.end());
+      }
+      const bool is_view = (operation.kind == "reshape" || operation.kind == "slice_by_size") &&
+                           !joined.contains(id) && std::ranges::all_of(value.sources, is_input);
+      if (!surfaces_.contains(id) &&
+          (value.sources.empty() || is_view || operation.type.dtype != mil::DType::kFp16)) {
         value.role = Role::kRepeated;
-      } else if (operation.kind == "concat" &&
-                 std::ranges::none_of(operation.arguments.at("values"), repeated)) {
+      } else if (cuts_.host_joins && operation.kind == "concat" &&
+                 std::ranges::none_of(operation.arguments.at("values"), is_repeated)) {
         value.role = Role::kHost;
       } else {
         value.role = Role::kDevice;
@@ -81,38 +94,52 @@ class Splitter {
     }
   }
 
-  // Returns their number.
-  int AssignStages(int pieces) {
+  struct Stage {
+    int64_t operations = 0;
+    std::set<ValueId> inputs;
+  };
+
+  // Adds the operation to a stage, unless that would then be too large.
+  bool Admit(Stage& stage, int number, const Value& value, int64_t max_operations) const {
+    std::set<ValueId> more;
+    for (ValueId x : value.sources) {
+      const bool is_local = values_[x].role == Role::kDevice && values_[x].stage == number;
+      if (!is_local && !stage.inputs.contains(x)) more.insert(x);
+    }
+    const bool is_full =
+        stage.operations == max_operations || stage.inputs.size() + more.size() > cuts_.max_inputs;
+    if (is_full && stage.operations > 0) return false;
+    ++stage.operations;
+    stage.inputs.merge(more);
+    return true;
+  }
+
+  // Each operation runs as early as it can, so that few values cross a cut. One that reads only inputs waits
+  // for the latest stage instead, where its users are likely to be. Returns the number of stages.
+  int AssignStages() {
     const int64_t total = std::ranges::count(values_, Role::kDevice, &Value::role);
-    int64_t seen = 0;
-    int last = 0;
+    const int64_t max_operations = (total + cuts_.pieces - 1) / cuts_.pieces;
+    std::map<int, Stage> stages{{0, {}}};
     for (ValueId id = 0; id < std::ssize(values_); ++id) {
       Value& value = values_[id];
-      if (value.role == Role::kDevice) value.stage = static_cast<int>(seen++ * pieces / total);
-      for (ValueId x : ArgumentsOf(id)) {
+      if (value.role != Role::kDevice && value.role != Role::kHost) continue;
+      for (ValueId x : value.sources) {
         value.stage = std::max(value.stage, value.role == Role::kHost ? values_[x].stage : values_[x].ready);
       }
-      value.ready = value.stage + (value.role == Role::kHost);
-      last = std::max(last, value.stage);
+      if (value.role == Role::kDevice) {
+        if (std::ranges::all_of(value.sources, [&](ValueId x) { return values_[x].role == Role::kInput; }))
+          value.stage = stages.rbegin()->first;
+        while (!Admit(stages[value.stage], value.stage, value, max_operations)) ++value.stage;
+      }
+      const bool ends_piece = cuts_.ends_piece && cuts_.ends_piece(program_, program_.operations[id]);
+      value.ready = value.stage + (value.role == Role::kHost || ends_piece);
     }
-    return last + 1;
+    return stages.rbegin()->first + 1;
   }
 
   size_t SurfaceOf(ValueId id) {
     if (!surfaces_.contains(id)) surfaces_[id] = form_.AddSurface(program_.operations[id].type);
     return surfaces_[id];
-  }
-
-  // Gives a surface to each argument that `user` does not find in its own program.
-  void KeepArguments(ValueId id, const Value& user) {
-    for (ValueId x : ArgumentsOf(id)) {
-      const Value& value = values_[x];
-      if (value.role == Role::kRepeated) {
-        if (!value.is_constant) KeepArguments(x, user);
-      } else if (value.role != user.role || value.stage != user.stage) {
-        SurfaceOf(x);
-      }
-    }
   }
 
   void AddRun(int stage) {
@@ -124,17 +151,17 @@ class Splitter {
       const Operation& operation = program_.operations[x];
       if (values_[x].role == Role::kRepeated) return local[x] = CopyInto(builder, operation, translate);
       run.inputs.push_back(SurfaceOf(x));
-      return local[x] = builder.Input(PortName("in", run.inputs.size()), operation.type);
+      return local[x] = builder.Input(PortName("in", run.inputs.size() - 1), operation.type);
     };
     for (ValueId id = 0; id < std::ssize(values_); ++id) {
       if (values_[id].role != Role::kDevice || values_[id].stage != stage) continue;
       local[id] = CopyInto(builder, program_.operations[id], translate);
       if (!surfaces_.contains(id)) continue;
       run.outputs.push_back(surfaces_[id]);
-      builder.Output(PortName("out", run.outputs.size()), local[id]);
+      builder.Output(PortName("out", run.outputs.size() - 1), local[id]);
     }
     if (run.outputs.empty()) return;
-    run.program = builder.program();
+    run.code = mil::Code(builder.program());
     form_.steps.push_back(std::move(run));
   }
 
@@ -155,6 +182,7 @@ class Splitter {
   }
 
   const mil::Program& program_;
+  const Cuts& cuts_;
   Form form_;
   std::vector<Value> values_;
   std::map<ValueId, size_t> surfaces_;
@@ -162,6 +190,6 @@ class Splitter {
 
 }  // namespace
 
-Form Split(const mil::Program& program, int pieces) { return Splitter(program).Build(pieces); }
+Form Split(const mil::Program& program, const Cuts& cuts) { return Splitter(program, cuts).Build(); }
 
 }  // namespace ane::proof

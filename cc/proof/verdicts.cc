@@ -10,7 +10,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Raise it when the forms, the probes or the file change, so that everything is proved again.
-constexpr std::string_view kVersion = "jax_ane verdict 2";
+constexpr std::string_view kVersion = "jax_ane verdict 3";
 constexpr size_t kDigestSize = 32, kMaxFileBytes = 1 << 16;
 constexpr size_t kMaxUnsaved = 1024;  // Beyond it one is forgotten for each new one, which costs only time.
 
@@ -30,9 +30,7 @@ std::string Verdicts::HeaderOf(const std::string& route, std::string_view mil) c
   return std::string(kVersion) + "\n" + system_ + "\n" + route + "\n" + Digest(mil) + "\n";
 }
 
-fs::path Verdicts::PathOf(const std::string& header) const {
-  return directory_ / "verdicts" / Digest(header);
-}
+fs::path Verdicts::PathOf(const std::string& header) const { return directory_ / folder_ / Digest(header); }
 
 std::optional<Verdict> Verdicts::Find(const std::string& route, std::string_view mil) {
   const std::string header = HeaderOf(route, mil);
@@ -49,11 +47,11 @@ std::optional<Verdict> Verdicts::Find(const std::string& route, std::string_view
   return Verdict{body.substr(header.size(), end - header.size()), body.substr(end + 1)};
 }
 
-void Verdicts::Keep(const std::string& route, std::string_view mil, const Verdict& verdict) {
+void Verdicts::Keep(const std::string& route, std::string_view mil, const Verdict& verdict, bool is_lasting) {
   const std::string header = HeaderOf(route, mil), body = header + verdict.form + "\n" + verdict.reasons;
   std::lock_guard lock(mutex_);
   unsaved_.erase(header);
-  if (Write(PathOf(header), body + Digest(body))) return;
+  if (is_lasting && Write(PathOf(header), body + Digest(body))) return;
   if (unsaved_.size() == kMaxUnsaved) unsaved_.erase(unsaved_.begin());
   unsaved_[header] = verdict;
 }

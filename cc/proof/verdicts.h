@@ -20,12 +20,13 @@ struct Verdict {
 // Thread-safe, and safe to share between processes. If its files are lost or damaged, that costs only time.
 class Verdicts {
  public:
-  // `system` names the chip and the OS build.
-  Verdicts(const std::string& cache_dir, std::string system, const Reporter& reporter)
-      : directory_(cache_dir), system_(std::move(system)), reporter_(reporter) {}
+  // They lie in `folder` of the cache. `system` names the chip and the OS build.
+  Verdicts(const std::string& cache_dir, const char* folder, std::string system, const Reporter& reporter)
+      : directory_(cache_dir), folder_(folder), system_(std::move(system)), reporter_(reporter) {}
 
   std::optional<Verdict> Find(const std::string& route, std::string_view mil);
-  void Keep(const std::string& route, std::string_view mil, const Verdict& verdict);
+  // One that is not lasting ends with the process.
+  void Keep(const std::string& route, std::string_view mil, const Verdict& verdict, bool is_lasting = true);
 
   // Saves the text for a bug report, and returns a clause that says where.
   std::string SaveProgram(std::string_view mil);
@@ -36,7 +37,7 @@ class Verdicts {
   bool Write(const std::filesystem::path& path, std::string_view bytes);
 
   const std::filesystem::path directory_;
-  const std::string system_;
+  const std::string folder_, system_;
   const Reporter& reporter_;
   std::mutex mutex_;
   std::map<std::string, Verdict> unsaved_;  // By header.

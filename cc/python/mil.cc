@@ -16,6 +16,7 @@
 #include "mil/parser.h"
 #include "mil/printer.h"
 #include "mil/types.h"
+#include "proof/features.h"
 #include "python/bindings.h"
 
 namespace ane {
@@ -81,6 +82,9 @@ class PyBuilder {
   void Output(const std::string& name, const Value& value) { draft_->builder.Output(name, IdOf(value)); }
   std::string Text(std::string_view dialect) const {
     return Print(draft_->builder.program(), ToDialect(dialect));
+  }
+  std::string TextWithPrecedent(const Chip& chip) const {
+    return proof::WithPrecedent(draft_->builder.program(), chip).text();
   }
   nb::bytes Weights() const { return nb::bytes(draft_->blobs.file().data(), draft_->blobs.file().size()); }
 
@@ -157,6 +161,7 @@ void BindBuilder(nb::module_& module) {
       .def("op", &PyBuilder::Op)
       .def("output", &PyBuilder::Output, "name"_a, "value"_a)
       .def("text", &PyBuilder::Text, "dialect"_a = "1.3")
+      .def("text_with_precedent", &PyBuilder::TextWithPrecedent, "chip"_a)
       .def("weights", &PyBuilder::Weights);
 }
 

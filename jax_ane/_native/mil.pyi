@@ -33,6 +33,9 @@ class Builder:
     def text(self, dialect: _Dialect = "1.3") -> str:
         """The program, without the operations and constants that no output depends on."""
 
+    def text_with_precedent(self, chip: Chip) -> str:
+        """The same with long softmax rows decomposed (C28), and with outputs copied if the chip needs that (C24)."""
+
     def weights(self) -> bytes:
         """The blob file; empty if there are no array constants."""
 

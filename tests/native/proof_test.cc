@@ -1,6 +1,7 @@
 // The ladder on programs that no plan describes, over an emulator that poses as an engine.
 #include <cmath>
 #include <future>
+#include <random>
 
 #include "check.h"
 #include "mil/blob.h"
@@ -20,7 +21,7 @@ std::unique_ptr<Device> NewEmulator(const std::string& chip) {
   return OpenEmulator(chip, std::make_shared<Blas>(EmulatorOptions(chip).openblas_path));
 }
 
-// It computes nonsense for the programs that it objects to.
+// It refuses the programs that it objects to.
 class Engine final : public Device {
  public:
   explicit Engine(Objection objects) : objects_(std::move(objects)) {}
@@ -31,10 +32,8 @@ class Engine final : public Device {
     return emulator_->NewSurface(size_bytes);
   }
   std::unique_ptr<Executable> Load(const ProgramSource& source) override {
-    std::string text = source.code.text();
-    const size_t at = text.find("= mul(");
-    if (at != std::string::npos && objects_(text)) text.replace(at, 6, "= add(");
-    return emulator_->Load({source.name, text, source.weights});
+    if (objects_(source.code.text())) throw DeviceError(DeviceError::Step::kCompile, "refused");
+    return emulator_->Load(source);
   }
 
  private:
@@ -111,19 +110,62 @@ struct Example {
   mil::Signature signature;
 };
 
-Objection Unless(const char* mark) {
-  return [mark](const std::string& mil) { return mil.find(mark) == std::string::npos; };
+Objection To(const char* mark) {
+  return [mark](const std::string& mil) { return mil.find(mark) != std::string::npos; };
 }
 
+std::unique_ptr<Executable> LoadForm(const proof::Form& form, const std::string& weights, Device& device) {
+  std::vector<std::unique_ptr<Executable>> programs;
+  for (const auto& step : form.steps) {
+    const auto* run = std::get_if<proof::Form::Run>(&step);
+    if (!run) continue;
+    mil::Check(run->code.program(), ChipNamed("m1"));
+    programs.push_back(device.Load({"piece", run->code, weights}));
+  }
+  return Assemble(form, std::move(programs),
+                  [&](size_t size_bytes) { return device.NewSurface(size_bytes); });
+}
+
+// Any set of remedies, drawn at random.
 TEST(ProofFormsGiveTheSameBits) {
-  for (const char* mark : {"packed_in", "program(1.0)", "out000001"}) {
-    Bench bench(Unless(mark));
-    for (const mil::Shape& shape : {mil::Shape{1, 2, 3, 64}, {3, 2, 5, 37}, {2, 1, 3, 2, 1}, {3, 33}}) {
-      const Example example(shape, 3);
-      CHECK(example.Run(*bench.ladder.Load(example.source), bench.ladder) == example.Expected(),
-            mark + mil::ToString(shape));
+  const std::unique_ptr<Device> device = NewEmulator("m1");
+  std::minstd_rand random;
+  for (const mil::Shape& shape :
+       {mil::Shape{1, 2, 3, 64}, {3, 2, 5, 37}, {2, 1, 3, 2, 1}, {3, 33}, {2, 3, 5}}) {
+    const Example example(shape, 3);
+    const std::string expected = example.Expected();
+    for (int i = 0; i < 16; ++i) {
+      proof::Style style;
+      for (const proof::Feature& feature : proof::Features()) {
+        if (random() % 4 == 0) style.insert(&feature);
+      }
+      const proof::Draft draft = Restyle(example.source.code, style, ChipNamed("m1"));
+      const std::string name = proof::NameOf(draft.style);
+      CHECK(example.Run(*LoadForm(draft.form, example.source.weights, *device), *device) == expected,
+            name + mil::ToString(shape));
+      CHECK(proof::StyleNamed(name) == draft.style, name);
     }
-    CHECK(bench.fallbacks == 0, mark);
+  }
+}
+
+// Each tiny program has its feature, and after the remedy no longer does, but still gives the same values.
+TEST(ProofRemediesCureTheirWitnesses) {
+  std::atomic<int64_t> count = 0;
+  const proof::Reporter reporter{count, count, count, [](auto&, auto&) {}};
+  const std::unique_ptr<Device> device = NewEmulator("m1"), reference = NewEmulator("m5");
+  const Example example({1, 2, 3, 64}, 3);
+  for (const proof::Feature& feature : proof::Features()) {
+    if (!feature.witness) continue;
+    const ProgramSource source{feature.name, mil::Code(feature.witness(example.source.code.program())), ""};
+    CHECK(feature.is_in(source.code.program()), feature.name);
+    if (!feature.avoid) continue;
+    const proof::Draft draft = Restyle(source.code, {&feature}, ChipNamed("m1"));
+    CHECK(!draft.Find(feature) || feature.remedy == "equal surfaces", feature.name);
+    const mil::Signature signature = SignatureOf(source.code.program());
+    const auto finding = proof::Prover(signature, *reference, source, nullptr, reporter)
+                             .Test(*LoadForm(draft.form, "", *device), *device);
+    CHECK(!finding.disagreement && finding.is_conclusive,
+          feature.name + ": " + finding.disagreement.value_or("inconclusive"));
   }
 }
 
@@ -131,22 +173,14 @@ TEST(ProofPacksMoreThanTheNarrowestChannelsHold) {
   const Example example({1, 3, 91, 4001}, 3);
   const proof::Form form = proof::Packed(example.source.code.program(), ChipNamed("m1"));
   const std::unique_ptr<Device> device = NewEmulator("m1");
-  std::vector<std::unique_ptr<Executable>> programs;
-  for (const auto& step : form.steps) {
-    const auto* run = std::get_if<proof::Form::Run>(&step);
-    if (!run) continue;
-    mil::Check(run->program, ChipNamed("m1"));
-    CHECK(SignatureOf(run->program).outputs[0].type.columns() > 32, "");
-    programs.push_back(device->Load({"packed", mil::Code(run->program), example.source.weights}));
-  }
-  const auto packed =
-      Assemble(form, std::move(programs), [&](size_t size_bytes) { return device->NewSurface(size_bytes); });
-  CHECK(example.Run(*packed, *device) == example.Expected(), "");
+  const auto& run = std::get<proof::Form::Run>(form.steps[form.inputs]);
+  CHECK(SignatureOf(run.code.program()).outputs[0].type.columns() > 32, "");
+  CHECK(example.Run(*LoadForm(form, example.source.weights, *device), *device) == example.Expected(), "");
 }
 
 TEST(ProofIgnoresTheValuesInBlobs) {
-  Bench bench(Unless("packed_in"));
-  // With these weights every form overflows alike, so probes of them would clear the wrong one.
+  Bench bench(To("select("));
+  // With these weights everything overflows, so probes of them would be too weak for a verdict.
   bench.ladder.Load(Example({1, 2, 3, 64}, INFINITY).source);
   const int64_t probes = bench.probes;
   const Example example({1, 2, 3, 64}, 3);
@@ -184,7 +218,7 @@ TEST(ProofLoaderUnloadsProgramsWithWeightsLast) {
 }
 
 TEST(ThreadsShareALadder) {
-  Bench bench(Unless("out000001"));
+  Bench bench(To("concat("));
   const Example example({3, 2, 5, 37}, 3);
   const std::unique_ptr<Executable> shared = bench.ladder.Load(example.source);
   std::vector<std::future<bool>> calls;

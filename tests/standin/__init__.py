@@ -17,8 +17,8 @@ Faults take the occasions on which they strike, as in 3, "1-2" or "2-":
 These strike every program that has one of the traits in a list such as "several_inputs,concat+over_20":
     refuse_compile, refuse_sort (Code 22), refuse_load, refuse_evaluate; zeros and nans, which write nothing else.
     Traits: any, several_inputs, inputs_over_N, several_outputs, blobs, dialect_1.3, dialect_1.0, an operation's name,
-    over_N for more than N operations, constants aside; sole_identity (C17), read_outputs (C24), narrow_ports,
-    narrow_products and narrow_tensors (C25), transposed_input, shared_factor and streamed_attention (C26),
+    over_N for more than N operations, constants aside; sole_identity (C17), read_outputs (C24), narrow_ports
+    and narrow_products (C25), transposed_input, shared_factor and streamed_attention (C26),
     long_attention (C27), long_softmax (C28), scalar_branch, constant_numerator and batch_broadcast (no precedent).
 zero_results names one kind of operation, which alone gives zeros. With rest_ms, it is a violation to compile sooner
 than that after a failed compile.

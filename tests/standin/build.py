@@ -80,7 +80,7 @@ def _command(source):
 def _with_headers(source, seen):
     if source.is_file() and source not in seen:
         seen[source] = text = source.read_text()
-        for name in re.findall(r'#include "(.+)"', text):
+        for name in re.findall(r'#(?:include|define ANE_KERNELS) "(.+)"', text):
             _with_headers(source.parent / name, seen)
             _with_headers(CC / name, seen)
     return seen

@@ -73,7 +73,6 @@ Traits::Traits(EngineSource source, const Program& program) {
     if (operation.is_input() || operation.kind == "const") continue;
     names_.insert(operation.kind);
     ++operations_;
-    note("narrow_tensors", IsNarrow(operation));
     for (const auto& [name, values] : operation.arguments) {
       for (ValueId x : values) note("read_outputs", std::ranges::count(program.outputs, x));
     }
@@ -108,7 +107,6 @@ Traits::Traits(EngineSource source, const Program& program) {
   for (const auto& [factor, products] : products_of) note("shared_factor", products.size() > 1);
   for (ValueId output : program.outputs) note("narrow_ports", IsNarrow(all[output]));
   AddAttention(program, names_);
-  note("narrow_tensors", names_.contains("narrow_ports"));
   note("several_inputs", inputs_ > 1);
   note("several_outputs", program.outputs.size() > 1);
   note("sole_identity", program.outputs.size() == 1 && all[program.outputs[0]].kind == "identity");

@@ -70,5 +70,5 @@ def compile_graph(graph: Graph, chip: mil.Chip, record: Callable[[str, Graph | s
 
 def _finish(piece: Piece, chip: mil.Chip) -> Program:
     verify(piece.graph)
-    text = emit(piece.graph, chip.max_extent) if piece.graph.outputs else ""
+    text = emit(piece.graph, chip) if piece.graph.outputs else ""
     return Program(text, show(piece.graph), work_of(piece.graph), piece.weights, piece.operands, piece.phase)

@@ -41,11 +41,13 @@ class Emitter:
         return self.shaped(node, merged(node.shape, groups) if node.shape else (1,) * len(groups))
 
     def elementwise_operands(self, node: Node) -> list[Any]:
-        """Axes share a group if the same operands broadcast along them."""
-        shapes = [x.shape for x in node.operands if x.shape]
-        is_full = [[shape[axis] == n for shape in shapes] for axis, n in enumerate(node.shape)]
-        groups = self.group_alike(node.shape, is_full)
+        groups = self.group_broadcast(node.shape, [x.shape for x in node.operands])
         return [self.grouped(x, groups) for x in node.operands]
+
+    def group_broadcast(self, whole: Shape, operands: Sequence[Shape]) -> Groups:
+        """Axes share a group if the same operands broadcast along them."""
+        is_full = [[shape[axis] == n for shape in operands if shape] for axis, n in enumerate(whole)]
+        return self.group_alike(whole, is_full)
 
     def group_alike(self, shape: Shape, kinds: Sequence[Any]) -> Groups:
         return self.group(shape, lambda i, j: kinds[i] == kinds[j])

@@ -9,6 +9,7 @@ from jax_ane.compiler.passes.convolve import convolve
 from jax_ane.compiler.passes.expand import expand
 from jax_ane.compiler.passes.pad import pad
 from jax_ane.compiler.passes.peaks import report_peaks
+from jax_ane.compiler.passes.precedent import keep_to_precedent
 from jax_ane.compiler.passes.scale import scale
 from jax_ane.compiler.passes.share import share
 from jax_ane.compiler.passes.tile import tile
@@ -29,6 +30,7 @@ def pipeline(chip: mil.Chip) -> list[Pass]:
         partial(widen, max_extent=chip.max_extent),
         partial(tile, max_extent=chip.max_extent),
         partial(pad, chip=chip),
+        partial(keep_to_precedent, max_extent=chip.max_extent),
         report_peaks,
         share,
     ]

@@ -1,0 +1,156 @@
+#include "proof/witnesses.h"
+
+#include <random>
+#include <vector>
+
+#include "proof/sketch.h"
+
+namespace ane::proof::witness {
+namespace {
+
+using mil::Literal;
+using mil::ValueId;
+
+const mil::Shape kSquares = {1, 2, 32, 32};
+
+// A program with one input, and two values that are computed from it.
+struct Start : Sketch {
+  explicit Start(const Shape& shape = kSquares, const std::string& name = "in0000")
+      : x(Input(name, {mil::DType::kFp16, shape})),
+        positive(Plus(Apply("mul", x, x), 0.5)),
+        shifted(Plus(x, 0.25)) {}
+
+  mil::Program Giving(const std::vector<ValueId>& outputs) {
+    for (size_t i = 0; i < outputs.size(); ++i) Output(PortName("out", i), outputs[i]);
+    return program();
+  }
+
+  const ValueId x, positive, shifted;
+};
+
+ValueId Build(Start& s, const std::string& kind) {
+  if (kind == "exp" || kind == "sqrt") return s.Apply(kind, s.positive);
+  if (kind == "log" || kind == "rsqrt")
+    return s.Op(kind, {{"x", {s.positive}}, {"epsilon", {s.Number(0x1p-14)}}});
+  if (kind == "pow") return s.Apply(kind, s.positive, s.Number(-0.5));
+  if (kind.starts_with("reduce_")) return s.Apply("mul", s.shifted, s.Reduce(kind, s.positive, 3));
+  if (kind == "matmul") return s.Matmul(s.positive, s.shifted);
+  if (kind == "transpose") return s.Transpose(s.positive, {0, 1, 3, 2});
+  if (kind == "concat") return s.Join({s.positive, s.shifted});
+  if (kind == "tile")
+    return s.Op(kind, {{"x", {s.positive}}, {"reps", {s.Constant(Literal::Ints({1, 2, 1, 1}))}}});
+  return s.Apply(kind, s.shifted, s.positive);
+}
+
+ValueId Softmax(Start& s, ValueId scores) {
+  return s.Op("softmax", {{"x", {scores}}, {"axis", {s.Constant(Literal::Int(-1))}}});
+}
+
+}  // namespace
+
+mil::Program Canary() {
+  Start s(kSquares, "canary_" + std::to_string(std::random_device()()));
+  return s.Giving({s.Apply("mul", s.x, s.x)});
+}
+
+mil::Program Operation(const std::string& kind) {
+  Start s;
+  return s.Giving({Build(s, kind)});
+}
+
+mil::Program Comparisons() {
+  Start s;
+  ValueId sum = s.x;
+  const ValueId same = s.Times(s.x, 1), negated = s.Times(s.x, -1);
+  for (const char* kind : {"equal", "greater_equal", "less_equal"})
+    sum = s.Apply("add", sum, s.Mask(s.Apply(kind, s.x, same)));
+  for (const char* kind : {"not_equal", "greater", "less"})
+    sum = s.Apply("add", sum, s.Mask(s.Apply(kind, s.x, negated)));
+  return s.Giving({sum});
+}
+
+// As in attention, the condition and one branch are broadcast.
+mil::Program Select() {
+  Start s;
+  const ValueId mask = s.Slice(s.x, {1, 1, 32, 32}), row = s.Slice(s.shifted, {1, 1, 1, 32});
+  return s.Giving({s.Op(
+      "select", {{"cond", {s.Apply("greater", mask, s.Number(0))}}, {"a", {s.positive}}, {"b", {row}}})});
+}
+
+mil::Program ConstantNumerator() {
+  Start s;
+  return s.Giving({s.Apply("real_div", s.Number(2), s.positive)});
+}
+
+mil::Program ProductAcrossBatch() {
+  Start s({2, 2, 32, 32});
+  return s.Giving({s.Apply("mul", s.shifted, s.Slice(s.positive, kSquares))});
+}
+
+mil::Program Softmax(int64_t length) {
+  Start s({1, 1, 32, length});
+  return s.Giving({Softmax(s, s.Times(s.x, 4))});
+}
+
+mil::Program Attention(int64_t keys) {
+  Start s({1, 2, keys, 32});
+  const ValueId queries = s.Slice(s.x, kSquares);
+  return s.Giving({s.Matmul(Softmax(s, s.Matmul(queries, s.shifted, false, true)), s.positive)});
+}
+
+// Two chunks of keys, with a running maximum.
+mil::Program StreamedAttention() {
+  Start s;
+  const auto scores = [&](double chunk) {
+    const ValueId queries = s.Times(s.x, 1 / chunk);
+    return s.Matmul(queries, s.Plus(s.x, chunk / 8), false, true);
+  };
+  const auto weights = [&](ValueId x, ValueId peak) { return s.Apply("exp", s.Apply("sub", x, peak)); };
+  const ValueId first = scores(4), second = scores(8), first_peak = s.Reduce("reduce_max", first, 3);
+  const ValueId peak = s.Apply("maximum", first_peak, s.Reduce("reduce_max", second, 3));
+  const ValueId early = s.Matmul(weights(first, first_peak), s.positive),
+                late = s.Matmul(weights(second, peak), s.shifted);
+  return s.Giving({s.Apply("add", s.Apply("mul", early, weights(first_peak, peak)), late)});
+}
+
+mil::Program NarrowProducts() {
+  Start s;
+  const ValueId narrow = s.Matmul(s.positive, s.Slice(s.shifted, {1, 2, 32, 4}));
+  return s.Giving({s.Matmul(narrow, s.Plus(s.x, 1), true, false)});
+}
+
+mil::Program NarrowPorts() {
+  Start s({1, 2, 32, 1});
+  return s.Giving({s.positive});
+}
+
+mil::Program TransposedInput() {
+  Start s({1, 32, 2, 32});
+  return s.Giving({s.Plus(s.Transpose(s.x, {0, 2, 1, 3}), 0.25)});
+}
+
+mil::Program SharedFactor() {
+  Start s;
+  const ValueId first = s.Matmul(s.positive, s.shifted);
+  return s.Giving({s.Apply("add", first, s.Matmul(s.positive, s.Plus(s.x, 1)))});
+}
+
+mil::Program ReadOutput() {
+  Start s;
+  return s.Giving({s.positive, s.Apply("mul", s.positive, s.x)});
+}
+
+mil::Program Identity(bool is_sole_output) {
+  Start s;
+  const ValueId copy = s.Apply("identity", s.positive);
+  return is_sole_output ? s.Giving({copy}) : s.Giving({copy, s.Apply("mul", s.positive, s.x)});
+}
+
+mil::Program SeveralPorts(bool are_equal) {
+  Start s;
+  // The larger is above the least size of a surface (C6).
+  const ValueId other = s.Input("in0001", {mil::DType::kFp16, {1, 2, are_equal ? 32 : 1024, 32}});
+  return s.Giving({s.positive, s.Apply("add", other, s.Slice(s.shifted, {1, 2, 1, 32}))});
+}
+
+}  // namespace ane::proof::witness
