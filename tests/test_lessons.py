@@ -1,5 +1,6 @@
 """The ladder finds the feature that an engine fails on, does without it, and remembers."""
 
+import json
 
 import pytest
 import standin
