@@ -10,15 +10,17 @@ import os
 import warnings
 from collections.abc import Sequence
 
-from jax_ane.cli import bench, dashboard, doctor, evaluate, export, generate, tokenize, train
+from jax_ane.cli import bench, chat, dashboard, doctor, evaluate, export, generate, preview, tokenize, train
 from jax_ane.cli.terminal import notice
 
 _COMMANDS = {
+    "preview": preview,
     "train": train,
     "dashboard": dashboard,
     "eval": evaluate,
     "tokenize": tokenize,
     "generate": generate,
+    "chat": chat,
     "export": export,
     "bench": bench,
     "doctor": doctor,

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import datetime
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax_ane as ane
-from jax_ane.cli import model_options
+from jax_ane.cli import extras, model_options
 from jax_ane.cli.terminal import notice
 
 if TYPE_CHECKING:
@@ -16,11 +17,46 @@ if TYPE_CHECKING:
     from jax_ane.training.data import Dataset
 
 DATA_HELP = (
-    'UTF-8 text; .jsonl with "text", "prompt" and "completion", or "messages"; tokens in a .bin or .npy file, or a '
-    "folder of those; or tinystories, which is downloaded"
+    "UTF-8 text; chats, prompts with completions, or documents, as .jsonl, .json, .csv or .parquet; tokens as .bin or "
+    ".npy; a folder or a hub data set with such files; or tinystories, which is downloaded"
 )
 
+_PLAIN_TEMPLATE = "plain"
 _SMALLEST_TOKENIZER_SHARE = 0.9  # Published models pad their vocabulary by a few percent at most.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--seq-len",
+        type=int,
+        metavar="N",
+        help="the most tokens in a sequence (default: the longest example, up to 2048, or 256 for running text; never "
+        "more than the model's context)",
+    )
+    parser.add_argument(
+        "--chat-template",
+        metavar="plain|FILE|SOURCE",
+        help='replaces the model\'s own: plain writes "User: ..." and "Assistant: ...", which suits a model that has '
+        "none; or a Jinja file; or another model's",
+    )
+
+
+def with_chat_template(args: argparse.Namespace, tokenizer: Tokenizer | None) -> Tokenizer | None:
+    from jax_ane import models
+    from jax_ane.models import chat, files
+
+    if args.chat_template is None or tokenizer is None:
+        return tokenizer
+    path = Path(args.chat_template).expanduser()
+    if path.is_file() and path.suffix != ".json":
+        with files.reading(path):
+            return tokenizer.with_chat_template(path.read_text(encoding="utf-8-sig"))
+    if args.chat_template == _PLAIN_TEMPLATE:
+        return tokenizer.with_chat_template(chat.plain_template(tokenizer.bos_id is not None))
+    other = models.load_tokenizer(args.chat_template)
+    if other is None or other.chat_template is None:
+        raise ValueError(f"--chat-template {args.chat_template} has no chat template.")
+    return tokenizer.with_chat_template(other.chat_template)
 
 
 def trained_tokenizer(args: argparse.Namespace, config: Config) -> Tokenizer | None:
@@ -41,10 +77,18 @@ def trained_tokenizer(args: argparse.Namespace, config: Config) -> Tokenizer | N
 
 
 def read(
-    source: str, model: str, config: Config, tokenizer: Tokenizer | None, seq_len: int, max_tokens: int | None = None
+    source: str,
+    model: str,
+    config: Config,
+    tokenizer: Tokenizer | None,
+    seq_len: int,
+    max_tokens: int | None = None,
+    *,
+    held_out: bool = False,
+    date: datetime.datetime | None = None,
 ) -> Dataset:
     """Opens a located `source` for a model."""
-    from jax_ane.training import data, data_files
+    from jax_ane.training import data_files
 
     if tokenizer is None and data_files.is_text(source):
         raise ValueError(
@@ -56,13 +100,11 @@ def read(
             f"tinystories comes in Llama 2's {data_files.TINYSTORIES_VOCAB_SIZE:,} tokens, and {model} has "
             f"{config.vocab_size:,}. Use --model stories110m, or give the stories as text."
         )
-    dataset = data_files.read(source, tokenizer, seq_len, max_tokens)
-    if isinstance(dataset, data.Examples) and (dataset.cut or dataset.dropped):
-        notice(
-            f"In {source}, {dataset.cut:,} examples were cut to {seq_len} tokens, and {dataset.dropped:,} left out "
-            "because their replies start later. A larger --seq-len keeps more."
-        )
-    return dataset
+    try:
+        return data_files.read(source, tokenizer, seq_len, max_tokens, held_out=held_out, date=date, notice=notice)
+    except ModuleNotFoundError:
+        extras.require("parquet")
+        raise
 
 
 def announce_device(plain: bool) -> str:

@@ -1,6 +1,7 @@
 """Measure a model's loss on a data file."""
 
 import argparse
+import dataclasses
 import functools
 import json
 import math
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", required=True, metavar="FILE", help=data_options.DATA_HELP)
     add("--max-tokens", type=int, metavar="N", help="stop once this many tokens are scored (default: all)")
-    add("--seq-len", type=int, metavar="N", help="tokens per sequence (default: the model's context, up to 256)")
+    data_options.add_arguments(parser)
     add("--batch", type=int, metavar="N", help="sequences per call (default: 16 below 5 million weights, else 1)")
     add("--plain", action="store_true", help="run the same model in plain float32 JAX, without the device")
     add("--weights", choices=("streamed", "baked"), help="baked compiles them into the programs (default: streamed)")
@@ -34,8 +35,9 @@ def run(args: argparse.Namespace) -> None:
     import jax
 
     from jax_ane import models
-    from jax_ane.training import data, data_files, evaluate, memory
-    from jax_ane.training.settings import Settings
+    from jax_ane.cli import data_summary
+    from jax_ane.training import data, data_files, data_sources, evaluate, memory, padding
+    from jax_ane.training.settings import Settings, longest_default_example
 
     if args.max_tokens is not None and args.max_tokens < 1:
         raise ValueError(f"--max-tokens must be at least 1; got {args.max_tokens}.")
@@ -49,12 +51,23 @@ def run(args: argparse.Namespace) -> None:
     chosen = {name: value for name in ("batch", "seq_len", "plain") if (value := getattr(args, name)) is not None}
     settings = Settings.for_model(config, **chosen)
     memory.check_fits(config, settings, memory.machine_bytes(), memory.scoring_bytes)
-    tokenizer = data_options.trained_tokenizer(args, config)
+    tokenizer = data_options.with_chat_template(args, data_options.trained_tokenizer(args, config))
+    longest = args.seq_len or longest_default_example(config)
+    # Frozen and baked weights need programs for each length and layer.
+    most_lengths = 1 if args.int8 or args.weights == "baked" else padding.MOST_LENGTHS
 
     def read(source: str, max_tokens: int | None) -> Iterator[data.Batch]:
-        dataset = data_options.read(source, args.model, config, tokenizer, settings.seq_len, max_tokens)
+        if valid := data_sources.files(source).valid:
+            notice(f"Reading the held-out part of {source}: {', '.join(path.name for path in valid)}.")
+        dataset = data_options.read(source, args.model, config, tokenizer, longest, max_tokens, held_out=True)
         data.survey(dataset, source, config.vocab_size)
         data.require_length(dataset, source, 1)
+        if isinstance(dataset, data.Examples):
+            if dataset.census and dataset.cut + dataset.dropped:
+                notice(f"{data_summary.losses(dataset, dataset.census, longest)}.")
+            dataset = dataset.with_padding(longest, most_lengths)
+            padded = dataclasses.replace(settings, seq_len=dataset.padded[-1])
+            memory.check_fits(config, padded, memory.machine_bytes(), memory.scoring_bytes)
         return data.scoring_batches(dataset, settings.batch, settings.seq_len, max_tokens)
 
     batches, calibration = read(source, args.max_tokens), []

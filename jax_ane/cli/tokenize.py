@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from jax_ane.cli.terminal import result
+from jax_ane.cli.terminal import notice, result
 
 EXAMPLE = "jax-ane tokenize --tokenizer HuggingFaceTB/SmolLM2-135M --data book.txt --out book.bin"
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE|SOURCE",
         help="a tokenizer.json, a llama2.c tokenizer.bin, or a model that has one",
     )
-    add("--data", required=True, metavar="FILE", help='UTF-8 text, or .jsonl with "text"')
+    add("--data", required=True, metavar="FILE", help='UTF-8 text, or records with "text"')
     add(
         "--out",
         required=True,
@@ -34,4 +34,4 @@ def run(args: argparse.Namespace) -> None:
     source = data_files.locate(args.data)
     if (tokenizer := models.load_tokenizer(args.tokenizer)) is None:
         raise FileNotFoundError(f"{args.tokenizer} has neither a tokenizer.json nor a tokenizer.bin.")
-    result(f"Wrote {data_files.write_tokens(source, tokenizer, args.out):,} tokens to {args.out}")
+    result(f"Wrote {data_files.write_tokens(source, tokenizer, args.out, notice):,} tokens to {args.out}")

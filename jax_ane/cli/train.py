@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from jax_ane.cli import extras, model_options, speed_options
+from jax_ane.cli import data_options, extras, model_options, speed_options
 from jax_ane.cli.data_options import DATA_HELP
 
 EXAMPLE = "jax-ane train --model HuggingFaceTB/SmolLM2-135M --data book.txt --lora 8 --out runs/book"
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--scratch", action="store_true", help="take only the architecture from SOURCE, and use random weights")
     add("--data", metavar="FILE", help=f"{DATA_HELP} (default: the text of Python's help)")
+    data_options.add_arguments(parser)
     add(
         "--tokenizer",
         metavar="FILE",
@@ -59,8 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "training", "Where two defaults are given, the first is for models below 5 million weights."
     ).add_argument
     add("--steps", type=int, metavar="N", help="optimizer updates in the whole run (default: 300 or 1000)")
+    add("--epochs", type=float, metavar="X", help="passes over the data in the whole run, in place of --steps")
     add("--batch", type=int, metavar="N", help="sequences per micro-batch and process (default: 16 or 1)")
-    add("--seq-len", type=int, metavar="N", help="tokens per sequence (default: the model's context, up to 256)")
     add("--accum", type=int, metavar="N", help="micro-batches per update (default: 1)")
     add(
         "--lr",
@@ -78,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save-every", type=int, metavar="N", help="updates between checkpoints (default: 100)")
     add("--stop-after", type=int, metavar="N", help="save and stop after update N, for --resume to go on from")
     add("--eval-every", type=int, metavar="N", help="updates between held-out losses and samples (default: 100)")
-    add("--eval-data", metavar="FILE", help="held-out data (default: the end of --data, which is not trained on)")
+    add("--eval-data", metavar="FILE", help="held-out data (default: the valid files of --data, or else its end)")
     add("--eval-tokens", type=int, metavar="N", help="held-out tokens to score, or 0 for none (default: 2048)")
     add("--sample-tokens", type=int, metavar="N", help="length of a sample, or 0 for none (default: 240 or 32)")
     add("--tensorboard", action="store_true", help="also write TensorBoard events, into DIR/tensorboard")

@@ -2,31 +2,25 @@
 
 import argparse
 import dataclasses
+import fractions
+import math
 from typing import Any
 
 import numpy as np
 import psutil
 
 from jax_ane import models
+from jax_ane.cli import corpus as corpora
 from jax_ane.cli import data_options, model_options
+from jax_ane.cli.corpus import Corpus
 from jax_ane.cli.terminal import notice
 from jax_ane.models import Tokenizer, lora, sources, storage
 from jax_ane.models.storage import Layout
 from jax_ane.training import data, data_files, memory, run_folder
-from jax_ane.training.data import Dataset
-from jax_ane.training.settings import Settings
+from jax_ane.training.run_folder import DataRules
+from jax_ane.training.settings import Settings, longest_default_example
 
-
-@dataclasses.dataclass(frozen=True)
-class Corpus:
-    """A run's data. `occurs` tells for each token of the vocabulary whether either part has it."""
-
-    source: str
-    eval_source: str | None
-    train: Dataset
-    held_out: Dataset | None
-    occurs: np.ndarray
-    checksum: int
+_DEFAULT_MEMORY_SHARE = 0.75  # A length that nobody asked for should not make the machine swap.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,12 +41,7 @@ def new(args: argparse.Namespace) -> Plan:
     args = argparse.Namespace(**vars(args) | {"model": model})
     source = data_files.locate(data_files.HELP_TOPICS if args.data is None else args.data)
     eval_source = None if args.eval_data is None else data_files.locate(args.eval_data)
-    is_preset = model in models.PRESETS
-    is_random = is_preset or args.scratch
-    try:
-        config = models.preset(model) if is_preset else models.load_config(model)
-    except FileNotFoundError as error:
-        raise FileNotFoundError(f"{error} The presets are {', '.join(models.PRESETS)}.") from error
+    config, is_random = architecture(model), model in models.PRESETS or args.scratch
     if is_random and args.adapter is not None:
         raise ValueError(
             "--adapter needs the trained weights that it belongs to: give them as --model, without --scratch."
@@ -60,22 +49,23 @@ def new(args: argparse.Namespace) -> Plan:
     adapter = None if is_random else sources.adapter_for(model, config, args.adapter)
     chosen = _continuing(adapter, args) if adapter else _chosen(args)
     settings = Settings.for_model(config, is_trained=not is_random, **chosen)
-    if not settings.compact_vocab:  # Otherwise the size depends on the data.
-        _check_memory(config, settings)
+    if not settings.compact_vocab:  # The data may take long to read, so what cannot fit anyway is refused now.
+        shortest = dataclasses.replace(settings, seq_len=args.seq_len or 1)
+        memory.check_fits(config, shortest, memory.machine_bytes())
 
-    if is_random:
-        tokenizer = None if is_preset and args.tokenizer is None else model_options.tokenizer(args, config)
-        as_bytes = models.byte_tokenizer()
-        if tokenizer is None and (data_files.is_text(source) or config.vocab_size == as_bytes.vocab_size):
-            tokenizer = as_bytes
-    else:
-        tokenizer = data_options.trained_tokenizer(args, config)
-    corpus = _corpus(source, eval_source, model, config, tokenizer, settings)
+    tokenizer = choose_tokenizer(args, config, is_random, source)
+    sequences = settings.accum * settings.batch * (args.num_processes or 1)
+    longest = None if args.seq_len else _longest_example(config, settings)
+    corpus = corpora.read(source, eval_source, model, config, tokenizer, settings, DataRules.now(sequences), longest)
+    data.require_length(corpus.whole or corpus.train, source, corpus.seq_len)
+    chosen["seq_len"] = corpus.seq_len
+    if args.epochs is not None:
+        chosen["steps"] = _updates_left(args, corpus, sequences, 0)
+    settings = Settings.for_model(config, is_trained=not is_random, **chosen)
 
     kept_ids = tuple(np.flatnonzero(corpus.occurs).tolist()) if settings.compact_vocab else None
     layout = Layout(config, settings.lora, kept_ids, settings.lora_alpha, settings.lora_targets)
-    if settings.compact_vocab:
-        _check_memory(layout.run_config, settings)
+    _check_memory(layout.run_config, settings)
     return Plan(model, is_random, layout, settings, tokenizer, corpus, args.adapter, adapter)
 
 
@@ -92,20 +82,74 @@ def resumed(args: argparse.Namespace) -> Plan:
     _check_memory(layout.run_config, settings)
 
     tokenizer = model_options.tokenizer(argparse.Namespace(model=args.out, tokenizer=args.tokenizer), layout.config)
+    tokenizer = data_options.with_chat_template(args, tokenizer)
     source, eval_source = data_files.locate(args.data or earlier.data), args.eval_data or earlier.eval_data
     eval_source = eval_source and data_files.locate(eval_source)
-    corpus = _corpus(source, eval_source, earlier.model, layout.config, tokenizer, settings)
-    if corpus.checksum != earlier.data_checksum:
+    rules = earlier.data_rules
+    if rules.date is None:
+        rules = dataclasses.replace(rules, date=run_folder.first_update_date(args.out))
+    corpus = corpora.read(source, eval_source, earlier.model, layout.config, tokenizer, settings, rules)
+    if corpus.checksum != earlier.data_checksum and _date_is_lost(earlier, corpus, tokenizer, layout):
+        notice("The chat template prints a date, which this run did not record. It continues with other tokens.")
+    elif corpus.checksum != earlier.data_checksum:
         raise ValueError(
             f"The tokens of {' and '.join(filter(None, [source, eval_source]))} are not those that the run started "
             f"with. To train its weights on other data, start a new run with --model {args.out}."
         )
+    if args.epochs is not None:
+        done, drawn = run_folder.read_progress(args.out)
+        sequences = settings.accum * settings.batch * (args.num_processes or 1)
+        settings = dataclasses.replace(settings, steps=done + _updates_left(args, corpus, sequences, drawn))
     if settings.steps != earlier.settings.steps:
         notice(f"The learning rate now decays over {settings.steps:,} updates, not {earlier.settings.steps:,}.")
     return Plan(earlier.model, False, layout, settings, tokenizer, corpus, earlier.adapter)
 
 
+def architecture(model: str) -> models.Config:
+    try:
+        return models.preset(model) if model in models.PRESETS else models.load_config(model)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{error} The presets are {', '.join(models.PRESETS)}.") from error
+
+
+def choose_tokenizer(args: argparse.Namespace, config: models.Config, is_random: bool, source: str) -> Tokenizer | None:
+    """Returns a new run's tokenizer. Only random weights fall back to bytes."""
+    if not is_random:
+        return data_options.with_chat_template(args, data_options.trained_tokenizer(args, config))
+    has_none = args.model in models.PRESETS and args.tokenizer is None
+    tokenizer, as_bytes = None if has_none else model_options.tokenizer(args, config), models.byte_tokenizer()
+    if tokenizer is None and (data_files.is_text(source) or config.vocab_size == as_bytes.vocab_size):
+        tokenizer = as_bytes
+    return data_options.with_chat_template(args, tokenizer)
+
+
+def _longest_example(config: models.Config, settings: Settings) -> int:
+    """Returns how far the default length may follow the examples on this machine."""
+    longest, limit_bytes = longest_default_example(config), _DEFAULT_MEMORY_SHARE * memory.machine_bytes()
+    fits = lambda seq_len: memory.estimate_bytes(config, dataclasses.replace(settings, seq_len=seq_len)) <= limit_bytes
+    while longest > settings.seq_len and not fits(longest):
+        longest = max(longest * 3 // 4 // 32 * 32, settings.seq_len)
+    return longest
+
+
+def _updates_left(args: argparse.Namespace, corpus: Corpus, sequences_per_update: int, drawn: int) -> int:
+    sequences = fractions.Fraction(str(args.epochs)) * data.sequences_per_epoch(corpus.train, corpus.seq_len)
+    return max(math.ceil((sequences - drawn) / sequences_per_update), 0)
+
+
+def _date_is_lost(earlier: run_folder.Description, corpus: Corpus, tokenizer: Tokenizer | None, layout: Layout) -> bool:
+    """Whether the first release's checksum may rest on a date that we cannot know, and other tokens can be trained."""
+    prints_date = tokenizer is not None and "strftime_now" in (tokenizer.chat_template or "")
+    knows_tokens = layout.kept_ids is None or np.isin(np.flatnonzero(corpus.occurs), layout.kept_ids).all()
+    is_same_file = isinstance(corpus.train, data.Examples) and corpus.source == earlier.data
+    return earlier.data_rules.date is None and prints_date and is_same_file and bool(knows_tokens)
+
+
 def _chosen(args: argparse.Namespace) -> dict[str, Any]:
+    if args.epochs is not None and args.steps is not None:
+        raise ValueError("--epochs and --steps both set the length of the run. Give one of them.")
+    if args.epochs is not None and not 0 < args.epochs < math.inf:
+        raise ValueError(f"--epochs must be finite and positive; got {args.epochs}.")
     flags = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
     if args.lora_targets is not None:
         flags["lora_targets"] = lora.target_names(args.lora_targets)
@@ -133,25 +177,3 @@ def _check_memory(config: models.Config, settings: Settings) -> None:
     needed_gb, free_gb = memory.estimate_bytes(config, settings) / 1e9, psutil.virtual_memory().available / 1e9
     if needed_gb > free_gb:
         notice(f"This run needs about {needed_gb:.1f} GB and {free_gb:.1f} GB is free. Close programs, or it may swap.")
-
-
-def _corpus(
-    source: str,
-    eval_source: str | None,
-    model: str,
-    config: models.Config,
-    tokenizer: Tokenizer | None,
-    settings: Settings,
-) -> Corpus:
-    whole = data_options.read(source, model, config, tokenizer, settings.seq_len)
-    data.require_length(whole, source, settings.seq_len)
-    occurs, checksum = data.survey(whole, source, config.vocab_size)
-    if not settings.eval_tokens:
-        return Corpus(source, None, whole, None, occurs, checksum)
-    if eval_source is None:
-        train, end = whole.split(settings.eval_tokens, settings.seq_len)
-        return Corpus(source, None, train, end, occurs, checksum)
-    held_out = data_options.read(eval_source, model, config, tokenizer, settings.seq_len, settings.eval_tokens)
-    data.require_length(held_out, eval_source, 1)
-    also_occurs, checksum = data.survey(held_out, eval_source, config.vocab_size, checksum)
-    return Corpus(source, eval_source, whole, held_out, occurs | also_occurs, checksum)

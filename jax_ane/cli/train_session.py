@@ -19,7 +19,7 @@ import jax
 import numpy as np
 
 from jax_ane import models
-from jax_ane.cli import data_options, train_plan
+from jax_ane.cli import data_options, data_summary, train_plan
 from jax_ane.cli.terminal import notice, progress, result
 from jax_ane.cli.train_plan import Plan
 from jax_ane.models import Params, lora, sources, storage
@@ -142,6 +142,7 @@ def _describe(plan: Plan, device: str, cluster: Cluster) -> run_folder.Descripti
         data=plan.corpus.source,
         eval_data=plan.corpus.eval_source,
         data_checksum=plan.corpus.checksum,
+        data_rules=plan.corpus.rules,
         device=device,
         weights=models.param_count(plan.layout.config),
         trained_weights=sum(leaf.size for leaf in jax.tree.leaves(plan.layout.trained_shapes())),
@@ -157,20 +158,17 @@ def _announce(plan: Plan, description: run_folder.Description, folder: Path, ste
     model = f"{plan.model} with {plan.adapter_source}" if plan.adapter_source else plan.model
     notice(f"Model: {model}, {description.weights:,} {origin}{adapters}")
 
-    unit = "bytes" if plan.tokenizer == models.byte_tokenizer() else "tokens"
-
-    def size(part: data.Dataset) -> str:
-        return f"{part.count:,} examples" if isinstance(part, data.Examples) else f"{len(part):,} {unit}"
-
-    held_out = "none" if corpus.held_out is None else corpus.eval_source or size(corpus.held_out)
-    notice(f"Data:  {corpus.source}, {size(corpus.train)}; held out: {held_out}")
+    notice(data_summary.summary(corpus, plan.tokenizer, settings))
     if layout.kept_ids is not None:
         notice(
             f"       Only the {len(layout.kept_ids):,} of {layout.config.vocab_size:,} tokens that occur compete, so "
             "losses are lower than those of the whole vocabulary, which `jax-ane eval` reports."
         )
-    tokens = settings.tokens_per_update * description.processes
-    notice(f"Run:   {folder}, updates {step + 1:,} to {settings.steps:,}, of {tokens:,} tokens each")
+    sequences = settings.accum * settings.batch * description.processes
+    is_text = isinstance(corpus.train, data.Stream)
+    size = f"{sequences * settings.seq_len:,} tokens" if is_text else data_summary.count(sequences, "sequence")
+    epochs = (settings.steps - step) * sequences / data.sequences_per_epoch(corpus.train, settings.seq_len)
+    notice(f"Run:   {folder}, updates {step + 1:,} to {settings.steps:,}, of {size} each: {epochs:,.2f} epochs")
 
 
 def _trackers(args: argparse.Namespace, folder: Path, steps_done: int, stack: contextlib.ExitStack) -> list[loop.Sink]:

@@ -1,11 +1,12 @@
 """The live view: one Rich layout, which Textual redraws every second and when the terminal is resized."""
 
 import os
+import re
 import threading
 from typing import ClassVar
 
 import numpy as np
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.layout import Layout
 from rich.padding import Padding
 from rich.progress_bar import ProgressBar
@@ -79,11 +80,12 @@ class _View(Widget):
         top, rates, whole = Layout(minimum_size=_FIGURES_HEIGHT), Layout(size=height * 2 // 9), Layout()
         top.split_row(Layout(Plot(losses)), Layout(_figures(run, self.power), size=_FIGURES_WIDTH))
         rates.split_row(*_rates(run))
-        sample = Group(Rule(_line(figures.sample_title(run)), align="left", style="dim"), _text(run.sample or ""))
         warnings = _line(f"{figures.damage(run)}  {figures.misses(run)}".strip(), "yellow")
         footer = Text.assemble(
             ("q", "bold"), " quits; training goes on.  ", warnings, no_wrap=True, overflow="ellipsis"
         )
+        text = _ending(run.sample or "", self.app.console, self.size.width, height // 5 - 1)
+        sample = Group(Rule(_line(figures.sample_title(run)), align="left", style="dim"), text)
         whole.split_column(
             Layout(_header(run), size=2), top, rates, Layout(sample, size=height // 5), Layout(footer, size=1)
         )
@@ -134,6 +136,15 @@ def _rates(run: History) -> list[Layout]:
 
 def _bar(share: float) -> RenderableType:
     return ProgressBar(total=1, completed=share, complete_style=_LOSS_COLOUR, finished_style=_RATE_COLOUR)
+
+
+def _ending(sample: str, console: Console, width: int, height: int) -> Text:
+    """Returns as much of a sample's end as fits, since the model's own words come after the prompt."""
+    text = _text(sample[-_LONGEST_TEXT:])
+    if min(width, height) < 1 or len(text.wrap(console, width)) <= height:
+        return text
+    flowing = Text(re.sub(r"\s*\n\s*", " ↵ ", text.plain.strip()).replace("\t", " "))
+    return Text("\n").join(flowing.wrap(console, width)[-height:])
 
 
 def _text(text: str) -> Text:

@@ -3,20 +3,23 @@
 A sequence is a pure function of the seed and of its number in the run, so the position in the data is one integer.
 """
 
+import bisect
 import dataclasses
 import functools
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from jax_ane.training import padding
 
 # A sequence's ids, and for each whether predicting it counts toward the loss.
 Row = tuple[np.ndarray, np.ndarray]
 
 _CHUNK = 2**22
-_LARGEST_HELD_OUT_SHARE = 0.1
+LARGEST_HELD_OUT_SHARE = 0.1
 
 
 class Batch(NamedTuple):
@@ -28,9 +31,13 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """Running text, in one or more shards. Training draws windows at random; none spans two shards."""
+    """Running text, in one or more shards. Training draws windows at random; none spans two shards.
+
+    `starts` tells where each document of the first shard starts, if it was read from text.
+    """
 
     shards: tuple[np.ndarray, ...]
+    starts: Sequence[int] = ()
 
     def __len__(self) -> int:
         return sum(map(len, self.shards))
@@ -45,6 +52,9 @@ class Stream:
         start = choice - (windows[index - 1] if index else 0)
         return self.shards[index][start : start + seq_len + 1], np.ones(seq_len + 1, bool)
 
+    def padded_length(self, rows: Iterable[Row], seq_len: int) -> int:
+        return seq_len
+
     def in_order(self, seq_len: int) -> Iterator[Row]:
         for shard in self.shards:
             for start in range(0, len(shard) - 1, seq_len):
@@ -54,20 +64,32 @@ class Stream:
     def split(self, tokens: int, seq_len: int) -> tuple["Stream", "Stream | None"]:
         """Holds out the end: enough to score `tokens`, but at most a tenth, and never what training cannot spare."""
         *others, last = self.shards
-        held = min(tokens + 1, int(_LARGEST_HELD_OUT_SHARE * len(self)), len(last) - seq_len - 1)
+        held = min(tokens + 1, int(LARGEST_HELD_OUT_SHARE * len(self)), len(last) - seq_len - 1)
         return (self, None) if held < 2 else (Stream((*others, last[:-held])), Stream((last[-held:],)))
 
 
-@dataclasses.dataclass(frozen=True)
+class Census(NamedTuple):
+    """What a file of examples holds: each one's length before any cut, and its replies, by what became of them."""
+
+    lengths: np.ndarray
+    replies: int
+    replies_cut: int
+    replies_dropped: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Examples:
-    """Prompts with their replies, one to a sequence. Training takes each once per epoch, in shuffled order.
+    """Prompts with their replies, in rows of one sequence. Training takes each once per epoch, in shuffled order.
 
     Attributes:
-      ids: the examples, end to end.
+      ids: the rows, end to end.
       counted: for each id, whether it belongs to a reply.
-      bounds: where each example starts, and where the last one ends.
-      cut: how many were cut short to fit a sequence.
+      bounds: where each row starts, and where the last one ends.
+      cut: how many examples lost part of their replies to fit a sequence.
       dropped: how many were left out because no token of a reply fitted.
+      continues: for each row, whether it comes from the same example as the one before.
+      padded: the rising lengths to which rows are padded, or none for the whole sequence length.
+      group_size: how many rows of like length follow each other in the shuffled order.
     """
 
     ids: np.ndarray
@@ -75,6 +97,10 @@ class Examples:
     bounds: np.ndarray
     cut: int = 0
     dropped: int = 0
+    continues: np.ndarray | None = None
+    census: Census | None = None
+    padded: tuple[int, ...] = ()
+    group_size: int = 1
 
     def __len__(self) -> int:
         return int(self.bounds[-1] - self.bounds[0])
@@ -83,21 +109,55 @@ class Examples:
     def count(self) -> int:
         return len(self.bounds) - 1
 
+    @property
+    def example_count(self) -> int:
+        return self.count - (0 if self.continues is None else int(self.continues.sum()))
+
+    @property
+    def counted_tokens(self) -> int:
+        unpredicted = np.count_nonzero(self.counted[self.bounds[:-1]])
+        return int(np.count_nonzero(self.counted[self.bounds[0] : self.bounds[-1]]) - unpredicted)
+
+    @property
+    def needed(self) -> np.ndarray:
+        """The sequence length that each row needs. Its last id is only predicted."""
+        return np.diff(self.bounds) - 1
+
     def chunks(self) -> Iterator[np.ndarray]:
         return Stream((self.ids[self.bounds[0] : self.bounds[-1]],)).chunks()
 
     def draw(self, seed: int, number: int, seq_len: int) -> Row:
         epoch, place = divmod(number, self.count)
-        return self._row(_shuffled(self.count, seed, epoch)[place])
+        return self._row(_shuffled(self, seed, epoch)[place])
 
     def in_order(self, seq_len: int) -> Iterator[Row]:
         return map(self._row, range(self.count))
 
+    def with_padding(self, seq_len: int, most_lengths: int, group_size: int = 1) -> "Examples":
+        padded = padding.choose_lengths(self.needed, seq_len, most_lengths)
+        return dataclasses.replace(self, padded=padded, group_size=group_size)
+
+    def padded_length(self, rows: Iterable[Row], seq_len: int) -> int:
+        if not self.padded:
+            return seq_len
+        return self.padded[bisect.bisect_left(self.padded, max(len(ids) for ids, _ in rows) - 1)]
+
     def split(self, tokens: int, seq_len: int) -> tuple["Examples", "Examples | None"]:
-        """Holds out the last examples: as many as would fill `tokens` with padding, but at most a tenth."""
-        held = min(-(-tokens // seq_len), int(_LARGEST_HELD_OUT_SHARE * self.count))
-        part = lambda bounds: dataclasses.replace(self, bounds=bounds)
-        return (part(self.bounds[:-held]), part(self.bounds[-held - 1 :])) if held else (self, None)
+        """Holds out the last examples: enough for `tokens` of theirs to count, but at most a tenth."""
+        spare, start = int(LARGEST_HELD_OUT_SHARE * self.example_count), self.count
+        while spare and tokens > 0:
+            start -= 1
+            while self.continues is not None and self.continues[start]:
+                tokens, start = tokens - np.count_nonzero(self._row(start)[1][1:]), start - 1
+            tokens, spare = tokens - np.count_nonzero(self._row(start)[1][1:]), spare - 1
+        return self.split_at(start)
+
+    def split_at(self, row: int) -> tuple["Examples", "Examples | None"]:
+        def part(start: int, end: int) -> Examples:
+            continues = None if self.continues is None else self.continues[start:end]
+            return dataclasses.replace(self, bounds=self.bounds[start : end + 1], continues=continues)
+
+        return (self, None) if row == self.count else (part(0, row), part(row, self.count))
 
     def _row(self, index: int) -> Row:
         start, end = self.bounds[index : index + 2]
@@ -107,9 +167,18 @@ class Examples:
 Dataset = Stream | Examples
 
 
-@functools.lru_cache(maxsize=1)
-def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)
+@functools.lru_cache(maxsize=2)
+def _shuffled(examples: Examples, seed: int, epoch: int) -> np.ndarray:
+    """Returns the order of an epoch's rows, in which those of one update mostly need the same padded length."""
+    rng, size = np.random.default_rng([seed, epoch]), examples.group_size
+    order = rng.permutation(examples.count)
+    if size > 1 and len(examples.padded) > 1:
+        # An update may start in one epoch and end in the next. Those between are formed anew.
+        inner = order[-epoch * examples.count % size :]
+        inner = inner[: len(inner) // size * size]
+        by_length = np.argsort(np.searchsorted(examples.padded, examples.needed[inner]), kind="stable")
+        inner[:] = rng.permutation(inner[by_length].reshape(-1, size)).ravel()
+    return order
 
 
 def stack(rows: Iterable[Row], size: int, seq_len: int) -> Batch:
@@ -126,12 +195,22 @@ def training_batch(data: Dataset, seed: int, numbers: np.ndarray, seq_len: int) 
     return Batch(*(array.reshape(*numbers.shape, -1) for array in flat))
 
 
+def sequences_per_epoch(data: Dataset, seq_len: int) -> int:
+    """Returns the number of rows, or of windows that hold as many tokens as the running text."""
+    return data.count if isinstance(data, Examples) else -(-len(data) // seq_len)
+
+
+def update_length(data: Dataset, seed: int, numbers: np.ndarray, seq_len: int) -> int:
+    """Returns the length to which the sequences with these `numbers` are padded together."""
+    return data.padded_length((data.draw(seed, int(number), seq_len) for number in numbers.flat), seq_len)
+
+
 def scoring_batches(data: Dataset, size: int, seq_len: int, max_tokens: int | None = None) -> Iterator[Batch]:
-    """Yields the data in order, in batches of one shape, until `max_tokens` tokens have counted."""
+    """Yields the data in order, in batches of `size` rows, until `max_tokens` tokens have counted."""
     rows = data.in_order(seq_len)
     remaining = len(data) if max_tokens is None else max_tokens
     while remaining and (group := list(itertools.islice(rows, size))):
-        batch = stack(group, size, seq_len)
+        batch = stack(group, size, data.padded_length(group, seq_len))
         batch.weights.flat[np.flatnonzero(batch.weights)[remaining:]] = 0
         remaining -= int(np.count_nonzero(batch.weights))
         yield batch

@@ -1,75 +1,78 @@
-"""Opens what `--data` names, and writes token files. Tokens stay on disk and are mapped into memory."""
+"""Reads what `--data` names, and writes token files. Tokens stay on disk and are mapped into memory."""
 
 import array
-import pydoc_data.topics
-import shutil
-import tarfile
+import collections
+import dataclasses
+import datetime
+import itertools
 import tempfile
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from jax_ane.models import Tokenizer
 from jax_ane.models.files import creating, reading
-from jax_ane.training import text
-from jax_ane.training.data import Dataset, Examples, Stream
+from jax_ane.training import data_sources, records, replies, schemas, text
+from jax_ane.training.data import Census, Dataset, Examples, Row, Stream
+from jax_ane.training.data_sources import HELP_TOPICS as HELP_TOPICS
+from jax_ane.training.data_sources import TINYSTORIES, TOKEN_SUFFIXES
+from jax_ane.training.data_sources import TINYSTORIES_VOCAB_SIZE as TINYSTORIES_VOCAB_SIZE
+from jax_ane.training.data_sources import locate as locate
 
-HELP_TOPICS = "python-help"
-TINYSTORIES = "tinystories"
-TINYSTORIES_VOCAB_SIZE = 32000
+Notice = Callable[[str], None]
 
-# llama2.c's shards of TinyStories, in Llama 2's tokens. maderix/ANE trains on the same archive.
-_TINYSTORIES_REPO, _TINYSTORIES_ARCHIVE = "enio/TinyStories", "tok32000/TinyStories_tok32000.tar.gz"
-_TOKEN_SUFFIXES = (".bin", ".npy")
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _NARROW, _WIDE = np.dtype("<u2"), np.dtype("<u4")
-
-
-def locate(source: str) -> str:
-    """Returns the name of a built-in data set, or an absolute path. A file goes before a name."""
-    path = Path(source).expanduser()
-    if source and path.exists():
-        return str(path.resolve())
-    if source in (HELP_TOPICS, TINYSTORIES):
-        return source
-    raise FileNotFoundError(f"The data file {source} does not exist.")
 
 
 def is_text(source: str) -> bool:
     """Whether `source` needs a tokenizer."""
-    return not (source == TINYSTORIES or Path(source).is_dir() or Path(source).suffix.lower() in _TOKEN_SUFFIXES)
+    return source != TINYSTORIES and not any(map(_holds_tokens, data_sources.files(source).train))
 
 
-def read(source: str, tokenizer: Tokenizer | None, seq_len: int, max_tokens: int | None = None) -> Dataset:
-    """Opens a located `source`. Examples are cut to fit `seq_len`. Text may stop once it has passed `max_tokens`."""
-    if not is_text(source):
-        path = _download_tinystories() if source == TINYSTORIES else Path(source)
-        return Stream(tuple(map(_map_tokens, _shards(path) if path.is_dir() else [path])))
+def read(
+    source: str,
+    tokenizer: Tokenizer | None,
+    seq_len: int,
+    max_tokens: int | None = None,
+    *,
+    held_out: bool = False,
+    date: datetime.datetime | None = None,
+    notice: Notice = lambda text: None,
+) -> Dataset:
+    """Opens a located `source`.
+
+    Args:
+      seq_len: examples are cut to fit it.
+      max_tokens: reading may stop once this many count.
+      held_out: whether to read its held-out files, if it has any.
+      date: what a chat template takes for today.
+      notice: hears of what is not trained as it was written, or not read as its name suggests.
+    """
+    files = data_sources.files(source)
+    paths = [_checked(path) for path in (files.valid if held_out and files.valid else files.train)]
+    if any(map(_holds_tokens, paths)):
+        return map_shards(paths)
     assert tokenizer is not None
-    if _is_json(source) and not text.holds_documents(_checked(Path(source))):
-        return _read_examples(Path(source), tokenizer, seq_len)
-    with tempfile.TemporaryFile() as file:
-        for ids in _running_ids(source, tokenizer):
-            file.write(np.array(ids, _WIDE).data)
-            if max_tokens is not None and file.tell() > max_tokens * _WIDE.itemsize:
-                break
-        return Stream((_mapped(file, _WIDE),))
+    if _has_replies(paths):
+        return _read_examples(paths, tokenizer, seq_len, max_tokens, date, notice)
+    return store_documents(_documents(paths, tokenizer, notice), max_tokens)
 
 
-def write_tokens(source: str, tokenizer: Tokenizer, out: Path) -> int:
+def write_tokens(source: str, tokenizer: Tokenizer, out: Path, notice: Notice = lambda text: None) -> int:
     """Tokenizes running text into llama2.c's `.bin` or NumPy's `.npy`, as `out` is named. Returns how many tokens."""
     suffix, dtype = out.suffix.lower(), _NARROW if tokenizer.vocab_size <= 2**16 else _WIDE
-    if suffix not in _TOKEN_SUFFIXES:
+    if suffix not in TOKEN_SUFFIXES:
         raise ValueError(f"--out must end in .bin (llama2.c's 16-bit ids) or .npy (ids of any width); got {out}.")
     if suffix == ".bin" and dtype != _NARROW:
         raise ValueError(
             f"A .bin file has 16-bit ids, too few for {tokenizer.vocab_size:,} tokens. Use {out.with_suffix('.npy')}."
         )
     if not is_text(source):
-        raise ValueError(f"{source} is not a text file; a folder, a .bin and a .npy file hold tokens already.")
-    if _is_json(source) and not text.holds_documents(_checked(Path(source))):
+        raise ValueError(f"{source} is not text: .bin and .npy files hold tokens already.")
+    paths = [_checked(path) for path in data_sources.files(source).train]
+    if _has_replies(paths):
         raise ValueError(f"A token file cannot mark the replies in {source}. Give that file to --data as it is.")
 
     count = 0
@@ -83,15 +86,46 @@ def write_tokens(source: str, tokenizer: Tokenizer, out: Path) -> int:
                 )
 
         write_header()
-        for ids in _running_ids(source, tokenizer):
+        for ids in itertools.chain.from_iterable(_documents(paths, tokenizer, notice)):
             file.write(np.array(ids, dtype).data)
             count += len(ids)
         write_header()
     return count
 
 
-def _is_json(source: str) -> bool:
-    return Path(source).suffix.lower() in _JSON_SUFFIXES
+def map_shards(paths: Sequence[Path]) -> Stream:
+    return Stream(tuple(map(_map_tokens, paths)))
+
+
+def store_documents(documents: Iterable[Iterable[list[int]]], max_tokens: int | None) -> Stream:
+    """Joins documents, each given in parts, and stops after the part that passes `max_tokens`."""
+    starts, count = array.array("q"), 0
+    parts = ((number, ids) for number, document in enumerate(documents) for ids in document)
+    with tempfile.TemporaryFile() as file:
+        for number, ids in parts:
+            if number == len(starts):
+                starts.append(count)
+            file.write(np.array(ids, _WIDE).data)
+            count += len(ids)
+            if max_tokens is not None and count > max_tokens:
+                break
+        return Stream((_mapped(file, _WIDE),), starts)
+
+
+def store_examples(examples: Iterable[Sequence[Row]]) -> Examples:
+    bounds, continues = array.array("q", [0]), array.array("b")
+    with tempfile.TemporaryFile() as ids_file, tempfile.TemporaryFile() as counted_file:
+        for rows in examples:
+            for number, (ids, counted) in enumerate(rows):
+                ids_file.write(ids.astype(_WIDE).data)
+                bounds.append(bounds[-1] + counted_file.write(counted.data))
+                continues.append(number > 0)
+        ids, counted = _mapped(ids_file, _WIDE), _mapped(counted_file, np.dtype(bool))
+        return Examples(ids, counted, np.array(bounds), continues=np.array(continues, bool))
+
+
+def _holds_tokens(path: Path) -> bool:
+    return path.suffix.lower() in TOKEN_SUFFIXES
 
 
 def _checked(path: Path) -> Path:
@@ -102,10 +136,38 @@ def _checked(path: Path) -> Path:
     return path
 
 
-def _running_ids(source: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
-    if source == HELP_TOPICS:
-        return text.document_ids("\n".join(pydoc_data.topics.topics.values()), tokenizer)
-    return (text.documents if _is_json(source) else text.text_ids)(_checked(Path(source)), tokenizer)
+def _has_replies(paths: Sequence[Path]) -> bool:
+    """The first record decides."""
+    if not paths or not records.holds_records(paths[0]):
+        return False
+    for place, record in records.read(paths[0]):
+        with records.at(paths[0], place):
+            return not isinstance(schemas.parse(record), schemas.Document)
+    raise ValueError(f"The data file {paths[0]} has no records.")
+
+
+def _records(path: Path, notice: Notice) -> records.Records:
+    if records.suffix(path) not in records.SUFFIXES and records.holds_records(path):
+        notice(f"{path} holds records, so it is read as those and not as prose.")
+    return records.read(path)
+
+
+def _documents(paths: Sequence[Path], tokenizer: Tokenizer, notice: Notice) -> Iterator[Iterator[list[int]]]:
+    def ids_of(path: Path, place: str, record: object) -> Iterator[list[int]]:
+        with records.at(path, place):
+            if not isinstance(document := schemas.parse(record), schemas.Document):
+                raise ValueError('the records before it have "text", so it needs that too, and no prompt or messages.')
+            yield from text.document_ids(document.text, tokenizer)
+
+    if not paths:
+        yield text.document_ids(data_sources.help_text(), tokenizer)
+    for path in paths:
+        if records.holds_records(path):
+            yield from (ids_of(path, place, record) for place, record in _records(path, notice))
+            continue
+        if records.resembles_records(path):
+            notice(f"{path} is read as prose, though it seems to hold examples. To train on those, name it .jsonl.")
+        yield text.text_ids(path, tokenizer)
 
 
 def _mapped(file: IO[bytes], dtype: np.dtype) -> np.ndarray:
@@ -114,27 +176,42 @@ def _mapped(file: IO[bytes], dtype: np.dtype) -> np.ndarray:
     return np.memmap(file, dtype, mode="r") if file.tell() else np.zeros(0, dtype)
 
 
-def _read_examples(path: Path, tokenizer: Tokenizer, seq_len: int) -> Examples:
-    bounds, cut, dropped = array.array("q", [0]), 0, 0
-    with tempfile.TemporaryFile() as ids_file, tempfile.TemporaryFile() as counted_file:
-        for ids, counted in text.examples(path, tokenizer, seq_len + 1):
-            if not counted[1 : seq_len + 1].any():
-                dropped += 1
-                continue
-            cut += len(ids) > seq_len + 1
-            ids_file.write(ids[: seq_len + 1].astype(_WIDE).data)
-            bounds.append(bounds[-1] + counted_file.write(counted[: seq_len + 1].data))
-        if len(bounds) == 1:
-            raise ValueError(f"No example in {path} reaches its reply within {seq_len} tokens. Raise --seq-len.")
-        return Examples(_mapped(ids_file, _WIDE), _mapped(counted_file, np.dtype(bool)), np.array(bounds), cut, dropped)
+def _read_examples(
+    paths: Sequence[Path],
+    tokenizer: Tokenizer,
+    seq_len: int,
+    max_tokens: int | None,
+    date: datetime.datetime | None,
+    notice: Notice,
+) -> Examples:
+    notes: set[str] = set()
+    encoder = replies.Encoder(tokenizer, seq_len + 1, date, notes.add)
+    lengths, totals, first_places = array.array("q"), collections.Counter[str](), dict[str, str]()
 
+    def encoded() -> Iterator[list[Row]]:
+        for path, (place, record) in ((path, item) for path in paths for item in _records(path, notice)):
+            with records.at(path, place):
+                if isinstance(example := schemas.parse(record), schemas.Document):
+                    raise ValueError('it has "text", but the records before it have prompts or messages. Use one kind.')
+                rows, length, count, cut, dropped = encoder.encode(example)
+            lengths.append(length)
+            totals.update(replies=count, replies_cut=cut, replies_dropped=dropped)
+            totals.update(cut=bool(rows and cut + dropped), dropped=not rows)
+            totals.update(notes, tokens=sum(int(counted.sum()) for _, counted in rows))
+            for note in sorted(notes):
+                first_places.setdefault(note, f"{path}, {place}")
+            notes.clear()
+            yield rows
+            if max_tokens is not None and totals["tokens"] >= max_tokens:
+                return
 
-def _shards(folder: Path) -> list[Path]:
-    # macOS leaves hidden "._NAME" files beside copies on other file systems.
-    paths = sorted(p for p in folder.iterdir() if p.suffix.lower() in _TOKEN_SUFFIXES and not p.name.startswith("."))
-    if not paths:
-        raise ValueError(f"The folder {folder} has no token shards (.bin or .npy). For text, name one file.")
-    return paths
+    examples = store_examples(encoded())
+    for note, place in first_places.items():
+        notice(f"{place}{f' and {totals[note] - 1:,} more' if totals[note] > 1 else ''}: {note}")
+    if not examples.count:
+        raise ValueError(f"No example in {paths[0]} reaches its reply within {seq_len} tokens. Raise --seq-len.")
+    census = Census(np.array(lengths), totals["replies"], totals["replies_cut"], totals["replies_dropped"])
+    return dataclasses.replace(examples, cut=totals["cut"], dropped=totals["dropped"], census=census)
 
 
 def _map_tokens(path: Path) -> np.ndarray:
@@ -148,34 +225,3 @@ def _map_tokens(path: Path) -> np.ndarray:
         if size_bytes % _NARROW.itemsize:
             raise ValueError(f"it has an odd size, {size_bytes} bytes, but a .bin file holds two bytes per token.")
         return np.memmap(path, _NARROW, mode="r")
-
-
-def _download_tinystories() -> Path:
-    """Returns the folder of shards in Hugging Face's cache, filling it the first time."""
-    import huggingface_hub  # slow to import, and local data does without it
-
-    folder = huggingface_hub.cached_assets_path("jax-ane", "tinystories") / "tok32000"
-    if folder.exists():
-        return folder
-    try:
-        archive = huggingface_hub.hf_hub_download(_TINYSTORIES_REPO, _TINYSTORIES_ARCHIVE, repo_type="dataset")
-    except Exception as error:  # The client's errors, and those of its transport, share no base.
-        raise OSError(f"Cannot download {_TINYSTORIES_REPO} from the hub: {' '.join(str(error).split())}") from error
-    with creating(folder) as partial:
-        partial.mkdir()
-        try:
-            with tarfile.open(archive, "r|gz") as members:
-                _extract_shards(members, partial)
-        except tarfile.TarError as error:
-            raise ValueError(f"Cannot read {archive}: {error}. Remove it and try again.") from error
-    return folder
-
-
-def _extract_shards(members: tarfile.TarFile, folder: Path) -> None:
-    for member in members:
-        name = PurePosixPath(member.name).name  # The archive's own paths are never followed.
-        if member.isfile() and name.endswith(".bin") and (contents := members.extractfile(member)):
-            with (folder / name).open("wb") as file:
-                shutil.copyfileobj(contents, file)
-    if not any(folder.iterdir()):
-        raise tarfile.ReadError("it holds no .bin file")

@@ -60,6 +60,10 @@ class Run:
     cluster: Cluster
     writer: Writer | None
 
+    @property
+    def sequences_per_update(self) -> int:
+        return self.settings.accum * self.settings.batch * self.cluster.size
+
 
 def train(
     run: Run, start: Checkpoint, sinks: Sequence[Sink] = (), should_stop: Callable[[int], bool] = lambda step: False
@@ -82,16 +86,20 @@ def train(
     old_faults, told = _stats(settings)["device_faults"], len(_misses(settings))
 
     with evaluate.resident(run.base, settings.plain), contextlib.ExitStack() as stack:
-        # This also compiles the held-out loss's programs, so that nothing compiles after the first update.
+        # This also compiles the held-out loss's programs, so that only a new padded length compiles later.
         initial_loss = judge.held_out_loss(start.state.params) if writer else None
         if settings.weights == "baked":  # Only now, so that the room for baked programs goes to the updates.
             stack.enter_context(ane.resident(run.base, bake=True))
         for step in range(first_step, settings.steps + 1):
             began, before = time.perf_counter(), _stats(settings)
+            length = _length(run, position)
             with _baked_anew(run, state, position, may_restart=step > first_step):
-                state, metrics = jax.block_until_ready(update(state, cluster.spread(_batch(run, position)), base))
-            record = _record(run, cluster.local(state), cluster.local(metrics), time.perf_counter() - began, before)
-            position += settings.accum * settings.batch * cluster.size
+                state, metrics = jax.block_until_ready(
+                    update(state, cluster.spread(_batch(run, position, length)), base)
+                )
+            seconds = time.perf_counter() - began
+            record = _record(run, cluster.local(state), cluster.local(metrics), length, seconds, before)
+            position += run.sequences_per_update
             streak, skipped = streak + 1 if record["skipped"] > skipped else 0, record["skipped"]
 
             if misses := _misses(settings)[told:]:
@@ -163,7 +171,15 @@ def _whole(layout: Layout, trained: Params, base: Params, **dropout: Any) -> Par
     return models.lora.attach(base, trained, layout.lora_scale, **dropout) if base else trained
 
 
-def _batch(run: Run, position: int) -> tuple[Batch, np.ndarray]:
+def _length(run: Run, position: int) -> int:
+    """Returns the length of an update's sequences in every process. Baked programs are too many to have several."""
+    settings, numbers = run.settings, position + np.arange(run.sequences_per_update)
+    if settings.weights == "baked":
+        return settings.seq_len
+    return data.update_length(run.train_data, settings.seed, numbers, settings.seq_len)
+
+
+def _batch(run: Run, position: int, length: int) -> tuple[Batch, np.ndarray]:
     """Returns this process's micro-batches, and the numbers of their sequences in the run.
 
     Together the processes draw what one would with their joined batch.
@@ -171,7 +187,7 @@ def _batch(run: Run, position: int) -> tuple[Batch, np.ndarray]:
     settings, cluster = run.settings, run.cluster
     shape = (settings.accum, cluster.size, settings.batch)
     numbers = position + np.arange(np.prod(shape)).reshape(shape)[:, cluster.index]
-    tokens, weights = data.training_batch(run.train_data, settings.seed, numbers, settings.seq_len)
+    tokens, weights = data.training_batch(run.train_data, settings.seed, numbers, length)
     return Batch(run.layout.renumber(tokens), weights), numbers.astype(np.uint32)
 
 
@@ -189,7 +205,9 @@ def _misses(settings: Settings) -> list[str]:
     return [] if settings.plain else checks.misses()
 
 
-def _record(run: Run, state: State, metrics: dict[str, jax.Array], seconds: float, before: dict[str, float]) -> Record:
+def _record(
+    run: Run, state: State, metrics: dict[str, jax.Array], length: int, seconds: float, before: dict[str, float]
+) -> Record:
     after = _stats(run.settings)
     return {
         "step": int(state.step),
@@ -199,7 +217,8 @@ def _record(run: Run, state: State, metrics: dict[str, jax.Array], seconds: floa
         "seconds": seconds,
         **{name: after[timer] - before[timer] for name, timer in _TIMERS.items()},
         "xla_seconds": seconds - (after["busy_seconds"] - before["busy_seconds"]),
-        "tokens_per_second": run.settings.tokens_per_update * run.cluster.size / seconds,
+        "seq_len": length,
+        "tokens_per_second": run.sequences_per_update * length / seconds,
         **{name: after[name] for name in _TOTALS},
         "memory_bytes": psutil.Process().memory_info().rss,
     }

@@ -1,6 +1,8 @@
 """The folder that a run writes. docs/run-folder.md describes its files."""
 
+import contextlib
 import dataclasses
+import datetime
 import fcntl
 import functools
 import itertools
@@ -24,9 +26,38 @@ METRICS_FILE = "metrics.jsonl"
 
 Record = dict[str, Any]
 
+_DATA_VERSION = 2
 _DEFAULT_PARENT = Path("runs")
 _RUN_FILES = (RUN_FILE, METRICS_FILE, storage.LAYOUT_FILE, storage.CHECKPOINT_FILE, storage.FROZEN_FILE)
 _MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "tokenizer.bin", "chat_template.jinja")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataRules:
+    """What decides a run's sequences and their order, beside its data and settings.
+
+    Attributes:
+      version: 1 for the rules in `data_version_1`.
+      date: what a chat template takes for today, in ISO 8601.
+      group_size: how many sequences an update had at the start. So many of like length are drawn together.
+    """
+
+    version: int = 1
+    date: str | None = None
+    group_size: int = 1
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.version <= _DATA_VERSION:
+            raise ValueError(f"this release knows data rules 1 to {_DATA_VERSION}, not {self.version}; upgrade jax-ane")
+        if self.group_size < 1:
+            raise ValueError("group_size must be at least 1")
+        if self.date is not None:
+            datetime.datetime.fromisoformat(self.date)
+
+    @classmethod
+    def now(cls, group_size: int = 1) -> Self:
+        date = datetime.datetime.now().isoformat(timespec="seconds")
+        return cls(version=_DATA_VERSION, date=date, group_size=group_size)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +69,7 @@ class Description:
     data: str
     eval_data: str | None
     data_checksum: int
+    data_rules: DataRules = DataRules()
     device: str
     weights: int
     trained_weights: int
@@ -66,6 +98,20 @@ def read_checkpoint(folder: Path, layout: Layout, settings: Settings) -> Checkpo
     saved = storage.read_checkpoint(folder, state._asdict() | {"position": jax.ShapeDtypeStruct((), np.uint32)})
     position = int(saved.pop("position"))
     return Checkpoint(State(**saved), position)
+
+
+def first_update_date(folder: Path) -> str | None:
+    """Returns when the run's first update ended, in ISO 8601, if its metrics tell."""
+    with contextlib.suppress(OSError, LookupError, OverflowError, TypeError, ValueError):
+        with (folder / METRICS_FILE).open("rb") as file:
+            return datetime.datetime.fromtimestamp(json.loads(file.readline())["time"]).isoformat(timespec="seconds")
+    return None
+
+
+def read_progress(folder: Path) -> tuple[int, int]:
+    """Returns how many updates the checkpoint has made, and how many sequences they drew."""
+    saved = storage.read_checkpoint(folder, dict.fromkeys(("step", "position"), jax.ShapeDtypeStruct((), np.uint32)))
+    return int(saved["step"]), int(saved["position"])
 
 
 def require_no_run(folder: Path) -> None:

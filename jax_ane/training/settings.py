@@ -13,6 +13,7 @@ _LARGE_MODEL_DEFAULTS = {"steps": 1000, "batch": 1, "lr": 3e-4, "sample_tokens":
 _LORA_LR = 5e-4
 _SMALL_MODEL_TUNING_LR, _LARGE_MODEL_TUNING_LR = 3e-4, 5e-5
 _DEFAULT_SEQ_LEN = 256
+_LONGEST_DEFAULT_EXAMPLE = 2048
 _LONGEST_DEFAULT_WARMUP = 100
 _LARGEST_COUNT = 2**31 - 1  # JAX counts steps in int32
 # These decide which weights are trained and what a position in the data means.
@@ -94,6 +95,11 @@ class Settings:
     @property
     def tokens_per_update(self) -> int:
         return self.accum * self.batch * self.seq_len
+
+
+def longest_default_example(config: models.Config) -> int:
+    """Returns how far the sequence length follows the examples, where it is not chosen."""
+    return min(config.context_len, _LONGEST_DEFAULT_EXAMPLE)
 
 
 def flag(name: str) -> str:

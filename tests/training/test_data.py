@@ -112,7 +112,7 @@ def test_ten_times_the_text_is_ten_times_the_work_in_the_same_memory(book, monke
 
 def test_only_replies_count():
     examples = read_lines([chat("Hi", "Yo", "Eh?", "No"), {"prompt": "", "completion": "ab"}], with_template(TEMPLATE))
-    assert shown(examples) == ["_________Yo.__________No.", "ab\n"]
+    assert shown(examples) == ["_________Yo.__________No.", "_b\n"]
     tokens, weights = data.stack(examples.in_order(64), 3, 64)
     assert bytes(tokens[0, 1:][weights[0] > 0].tolist()) == b"Yo.No." and weights.sum(axis=1).tolist() == [6, 2, 0]
 

@@ -58,4 +58,4 @@ def test_a_conversation_has_the_tokens_that_transformers_gives_it(from_hub):
     [(ids, counted)] = data_files.read("chat.jsonl", tokenizer, 256).in_order(256)
     expected = transformers.AutoTokenizer.from_pretrained(INSTRUCT).apply_chat_template(messages, return_dict=False)
     assert ids.tolist() == expected
-    assert tokenizer.decode(ids[counted]) == "Oui, voilà.<|im_end|>\nDe rien !<|im_end|>\n"
+    assert tokenizer.decode(ids[counted]) == "Oui, voilà.<|im_end|>De rien !<|im_end|>"

@@ -1,0 +1,147 @@
+"""Finds the files that `--data` names: one file, a folder or a data set on the hub, with their held-out part."""
+
+import collections
+import functools
+import glob
+import pydoc_data.topics
+import re
+import shutil
+import tarfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from jax_ane.models import hub
+from jax_ane.models.files import creating
+from jax_ane.training import records
+
+HELP_TOPICS = "python-help"
+TINYSTORIES = "tinystories"
+TINYSTORIES_VOCAB_SIZE = 32000
+TOKEN_SUFFIXES = (".bin", ".npy")
+
+# llama2.c's shards of TinyStories, in Llama 2's tokens. maderix/ANE trains on the same archive.
+_TINYSTORIES_REPO, _TINYSTORIES_ARCHIVE = "enio/TinyStories", "tok32000/TinyStories_tok32000.tar.gz"
+_TEXT_SUFFIXES = (*records.SUFFIXES, ".txt")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "license.txt", "readme.txt")
+_SPLITS = {"train": "train(?:ing)?", "valid": "valid(?:ation)?|val|dev|eval", "test": "test(?:ing)?"}
+_SPLIT = re.compile(f"(?<![a-z])(?:{'|'.join(f'(?P<{name}>{words})' for name, words in _SPLITS.items())})(?![a-z])")
+_SHARD_NUMBER = re.compile(r"[-_./]?\d+(?:-of-\d+(?:-[0-9a-f]+)?)?(?=(?:\.[a-z]+)+$)")
+
+
+class Files(NamedTuple):
+    train: Sequence[Path]
+    valid: Sequence[Path] = ()
+
+
+def locate(source: str) -> str:
+    """Returns an absolute path, the name of a built-in data set, or an id on the hub. A file goes before a name."""
+    path = Path(source).expanduser()
+    if source and path.exists():
+        return str(path.resolve())
+    suffixes = (*_TEXT_SUFFIXES, *TOKEN_SUFFIXES, ".gz", ".md")
+    if source in (HELP_TOPICS, TINYSTORIES) or hub.could_be_id(source.partition(":")[0], suffixes):
+        return source
+    raise FileNotFoundError(f"The data file {source} does not exist.")
+
+
+def help_text() -> str:
+    return "\n".join(pydoc_data.topics.topics.values())
+
+
+def files(source: str) -> Files:
+    """Returns the files of a located `source`, downloading them if need be. Python's help has none."""
+    path = Path(source)
+    if source == HELP_TOPICS:
+        return Files([])
+    if source == TINYSTORIES:
+        return Files(shards(_download_tinystories()))
+    if not path.is_dir():
+        return Files([path]) if path.exists() else _download(source)
+    if tokens := _token_files(path):
+        valid = [shard for shard in tokens if _split_of(shard.name) == "valid"]
+        return Files([shard for shard in tokens if shard not in valid], valid) if valid != tokens else Files(tokens)
+    near = [file for pattern in ("*", "*/*", "*/*/*") for file in path.glob(pattern) if file.is_file()]
+    train, valid_names = _choose(source, (file.relative_to(path).as_posix() for file in near), "", "Name one file")
+    return Files([path / name for name in train], [path / name for name in valid_names])
+
+
+def shards(folder: Path) -> list[Path]:
+    if not (paths := _token_files(folder)):
+        raise ValueError(f"The folder {folder} has no token shards (.bin or .npy).")
+    return paths
+
+
+def _token_files(folder: Path) -> list[Path]:
+    # macOS leaves hidden "._NAME" files beside copies on other file systems.
+    return sorted(p for p in folder.iterdir() if p.suffix.lower() in TOKEN_SUFFIXES and not p.name.startswith("."))
+
+
+def _split_of(name: str) -> str | None:
+    """The last such word decides, so a file's own name goes before its folder's."""
+    return next((match.lastgroup for match in reversed(list(_SPLIT.finditer(name.lower())))), None)
+
+
+def _choose(source: str, names: Iterable[str], prefix: str, remedy: str) -> tuple[list[str], list[str]]:
+    """Returns the one set of training files whose names start with `prefix`, and the held-out files that go with it."""
+    sets: dict[str, list[str]] = collections.defaultdict(list)  # by the name that the shards of a set share
+    for name in sorted(names):
+        path = PurePosixPath(name.lower())
+        is_hidden = any(part.startswith(".") for part in path.parts)
+        if records.suffix(Path(name)) in _TEXT_SUFFIXES and path.name not in _NOT_DATA and not is_hidden:
+            sets[_SHARD_NUMBER.sub("", str(path))].append(name)
+
+    offered = {key: chosen for key, members in sets.items() if (chosen := [n for n in members if n.startswith(prefix)])}
+    if not offered:
+        what = f"data files that start with {prefix}" if prefix else "token shards (.bin or .npy) and no data files"
+        raise ValueError(f"{source} has no {what} ({', '.join(_TEXT_SUFFIXES)}).")
+    named = lambda split, keys: [key for key in keys if _split_of(key) == split]
+    candidates = named("train", offered) or named(None, offered) or list(offered)
+    if len(candidates) > 1:
+        listed = ", ".join(offered[key][0] for key in candidates[:8])
+        raise ValueError(f"{source} has {len(candidates)} sets of data that could be meant: {listed}. {remedy}.")
+
+    [train] = candidates
+    valid = [key for key in named("valid", sets) if key != train]
+    if len(valid) > 1 or len(named("train", sets)) > 1:
+        valid = [key for key in valid if _SPLIT.sub("", key) == _SPLIT.sub("", train)]
+    return offered[train], sets[valid[0]] if valid else []
+
+
+@functools.cache
+def _download(source: str) -> Files:
+    repo, _, prefix = source.partition(":")
+    train, valid = _choose(repo, hub.data_set_files(repo), prefix, f"Add the start of its path: {repo}:PATH")
+    folder = hub.download(repo, list(map(glob.escape, [*train, *valid])), "dataset")
+    return Files([folder / name for name in train], [folder / name for name in valid])
+
+
+def _download_tinystories() -> Path:
+    """Returns the folder of shards in Hugging Face's cache, filling it the first time."""
+    import huggingface_hub  # slow to import, and local data does without it
+
+    folder = huggingface_hub.cached_assets_path("jax-ane", "tinystories") / "tok32000"
+    if folder.exists():
+        return folder
+    try:
+        archive = huggingface_hub.hf_hub_download(_TINYSTORIES_REPO, _TINYSTORIES_ARCHIVE, repo_type="dataset")
+    except Exception as error:  # The client's errors, and those of its transport, share no base.
+        raise OSError(f"Cannot download {_TINYSTORIES_REPO} from the hub: {' '.join(str(error).split())}") from error
+    with creating(folder) as partial:
+        partial.mkdir()
+        try:
+            with tarfile.open(archive, "r|gz") as members:
+                _extract_shards(members, partial)
+        except tarfile.TarError as error:
+            raise ValueError(f"Cannot read {archive}: {error}. Remove it and try again.") from error
+    return folder
+
+
+def _extract_shards(members: tarfile.TarFile, folder: Path) -> None:
+    for member in members:
+        name = PurePosixPath(member.name).name  # The archive's own paths are never followed.
+        if member.isfile() and name.endswith(".bin") and (contents := members.extractfile(member)):
+            with (folder / name).open("wb") as file:
+                shutil.copyfileobj(contents, file)
+    if not any(folder.iterdir()):
+        raise tarfile.ReadError("it holds no .bin file")
