@@ -105,7 +105,7 @@ def test_a_run_that_has_gone_quiet_promises_no_time_left(folder):
     "name, content, message",
     [
         ("run.json", b"{", "run.json is damaged"),
-        ("run.json", b'{"version": 2}', "format version 2"),
+        ("run.json", b'{"version": 99}', "format version 99"),
         ("metrics.jsonl", None, "a line of over 16 MiB"),
     ],
 )

@@ -40,6 +40,10 @@ def test_a_run_from_an_empty_folder_to_its_end_at_80_by_24(terminal, folder):
     folder.write(half_written[50:])
     terminal.shows("Update 65 of 100")
 
+    chat = "<start>system\nBe brief.<end>\n<start>user\n" + "Why? " * 90 + "<end>\n<start>assistant\n"
+    folder.write(folder.line(66, sample=f"{chat}Because\nit rains."))
+    terminal.shows("Sample after update 66", "Because ↵ it rains.", "q quits")
+
     folder.rewind(50)
     folder.train(51, 52, loss=0.25)
     terminal.shows("Update 52 of 100", "Loss 0.2500", "Held-out loss 5.5000", "No sample yet")
@@ -77,5 +81,5 @@ def test_100_000_steps_in_a_wide_terminal(terminal, folder):
 def test_a_folder_that_turns_unreadable_ends_the_view_with_one_message(terminal, folder):
     terminal.open(folder, 80, 24)
     terminal.shows("q quits")
-    folder.describe(steps=1, version=2)
-    assert "Traceback" not in terminal.shows("jax-ane dashboard: error:", "format version 2", "status 1")
+    folder.describe(steps=1, version=99)
+    assert "Traceback" not in terminal.shows("jax-ane dashboard: error:", "format version 99", "status 1")

@@ -4,6 +4,7 @@ A line runs as written, but for two tables that make it small: `_STAND_INS` and 
 """
 
 import contextlib
+import io
 import json
 import math
 import re
@@ -24,6 +25,7 @@ pytestmark = pytest.mark.slow
 # What replaces each word that would need a download, minutes of work or another machine.
 _STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M": "{model}",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "{model}",
     "stories110m": "tiny",
     "qwen3-0.6b": "tiny",
     "tinystories": "tokens.bin",
@@ -35,6 +37,7 @@ _SIZE_FLAGS = {
     "train --resume": "--steps 3",
     "eval": "--max-tokens 32 --batch 1 --seq-len 16",
     "generate": "--max-tokens 4",
+    "chat": "--max-tokens 4",
     "bench": "--runs 1",
     "bench step": "--batch 1 --seq-len 16",
 }
@@ -43,6 +46,8 @@ _PATIENCE_SECONDS = 300
 
 def shrink(words, **places):
     flags = " ".join(flags for start, flags in _SIZE_FLAGS.items() if " ".join(words).startswith(start))
+    if "--epochs" in words:
+        flags = flags.replace("--steps 2", "--epochs 0.2").replace("--seq-len 16", "--seq-len 32")
     return [_STAND_INS[word].format(**places) if word in _STAND_INS else word for word in words] + flags.split()
 
 
@@ -53,7 +58,7 @@ def check_result(args, out, err):
         case "train":
             folder = Path(re.search(r"^Saved in (.*)", out, re.MULTILINE)[1])
             records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-            assert [record["step"] for record in records] == list(range(1, args.steps + 1))
+            assert [record["step"] for record in records] == list(range(1, (args.steps or 2) + 1))
             last = records[-1]
             assert math.isfinite(last["loss"]) and not last["fallbacks"] and "\nSample:\n" in out
             assert args.plain or last["dispatches"]
@@ -67,6 +72,10 @@ def check_result(args, out, err):
             assert loss == pytest.approx(math.log(256), rel=0.1)  # The models here have hardly been trained.
         case "tokenize":
             assert bytes(np.fromfile(args.out, "<u2").tolist()) == Path(args.data).read_bytes()
+        case "preview":
+            assert "User: 0?\n\nAssistant:⟦ No.⟧" in out and "All fit" in out
+        case "chat":
+            assert out.strip()
         case "generate":
             assert out.startswith(args.prompt) and len(out) > len(args.prompt) + 1
         case "export":
@@ -86,7 +95,7 @@ def check_result(args, out, err):
 def earlier(tmp_path_factory):
     """A folder with a run and its export. They are of the tiny preset, so that all lines share what is compiled."""
     folder = tmp_path_factory.mktemp("earlier")
-    assert cli.main(shrink(["train", "--out", f"{folder}/run"])) == 0
+    assert cli.main(shrink(["train", "--chat-template", "plain", "--out", f"{folder}/run"])) == 0
     assert cli.main(["export", "--model", f"{folder}/run", "--out", f"{folder}/model"]) == 0
     return folder
 
@@ -97,6 +106,9 @@ def test_command_lines_run(page, book, earlier, program, control_codes, capfd, m
     text = book.read_bytes()
     Path("book.txt").write_bytes(text)
     Path("sequel.txt").write_text("Once upon a time there was a sequel. " * 9)
+    chats = ([{"role": "user", "content": f"{i}?"}, {"role": "assistant", "content": "No."}] for i in range(10))
+    Path("chats.jsonl").write_text("\n".join(json.dumps({"messages": messages}) for messages in chats))
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
     np.frombuffer(text, np.uint8).astype("<u2").tofile("tokens.bin")
     if not any(words[0] == "train" for words in manual.commands(page)):
         shutil.copytree(earlier / "run", "runs/book")

@@ -47,13 +47,11 @@ def test_a_stored_run_generates_what_it_did(run):
     )
 
 
-@pytest.mark.parametrize("run", cases("text"))
+@pytest.mark.parametrize("run", cases("pairs-lora"))
 def test_a_stored_run_resumes(run, metrics):
     expected = EXPECTED[run]
     assert cli.main(["train", "--resume", "--out", run, "--stop-after", "4"]) == 0
     assert cli.main(["train", "--resume", "--out", run]) == 0
     assert metrics(run, "step") == [1, 2, 3, 4, 5, 6] and metrics(run, "skipped")[-1] == 0
-    # Examples may be given other tokens than they were. Running text may not, so its losses show the optimizer's state.
-    same = 6 if run.startswith("text") else 3
-    np.testing.assert_allclose(metrics(run, "loss")[:same], expected["losses"][:same], rtol=1e-5)
+    np.testing.assert_allclose(metrics(run, "loss"), expected["losses"], rtol=1e-5)
     assert np.abs(last_logits(run, expected["prompt"]) - np.array(expected["logits"])).max() > 1e-2

@@ -35,6 +35,9 @@ def test_a_run_on_the_device_learns_as_plain_jax_does(train, book, metrics, caps
         np.testing.assert_allclose(metrics("runs/001", name), metrics("runs/002", name), rtol=1e-2)
     assert metrics("runs/001", "eval_loss")[-1] < metrics("runs/001", "initial_eval_loss")[0] - 1
 
+    assert cli.main(["dashboard", "runs/001"]) == 0
+    assert "Update 12 of 12" in capsys.readouterr().out
+
     Path("end.txt").write_bytes(book.read_bytes()[-101:])
     capsys.readouterr()
     assert cli.main(["eval", "--model", "runs/001", "--data", "end.txt", "--batch", "4", "--json"]) == 0
