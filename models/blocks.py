@@ -9,6 +9,8 @@ Legend: B batch, T sequence, D width, V vocabulary, K key/value heads, G query h
 A layer's blocks take that layer's settings, `config.of_layer(index)`. A setting that is not used adds no operation.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +20,7 @@ from jax.typing import ArrayLike
 from jax_ane.models import rope
 from jax_ane.models.config import Config
 from jax_ane.models.params import Params
+from jax_ane.models.spans import Span, spans
 
 HIDDEN = -16384.0  # A score whose exponential vanishes, and that float16 holds.
 
@@ -97,6 +100,10 @@ def self_attention(
       The branch, [B, T, D]. With a `past`, also the keys and the values to add to it, each [B, K, T, E].
     """
     length = h.shape[1]
+    if positions is None and past is None:
+        q, k, v = opening_heads(config, w, h, turn)
+        by_block = [mix_span(functools.partial(mix, config), span, q, k, v) for span in spans(config, length)]
+        return joined_heads(w, jnp.concatenate(by_block, axis=3))
     positions = positions or Positions(*rope.tables(config, length), causal_mask(config, length))
     q, k, v = heads(config, w, h, positions.cos, positions.sin, turn)
 
@@ -114,12 +121,29 @@ def self_attention(
     return branch if past is None else (branch, jnp.moveaxis(k, 1, 2), jnp.moveaxis(v, 1, 2))
 
 
-def causal_mask(config: Config, length: int) -> jax.Array:
-    """[T, T]: each token sees itself and those before it, as far as the window reaches."""
-    visible = jnp.tri(length, dtype=bool)
-    if config.sliding_window and config.sliding_window < length:
-        visible &= ~jnp.tri(length, k=-config.sliding_window, dtype=bool)
+def mix(config: Config, _: Params, q: jax.Array, k: jax.Array, v: jax.Array, lead: int) -> jax.Array:
+    """[B, K, G, T, E] queries attend to [B, S, K, E] keys and values, of which `lead` come before the first query."""
+    scores = capped(jnp.einsum("bkgte,bske->bkgts", q, k), config.attention_cap)
+    visible = causal_mask(config, q.shape[3], k.shape[1], lead)
+    return jnp.einsum("bkgts,bske->bkgte", jax.nn.softmax(jnp.where(visible, scores, -jnp.inf), axis=-1), v)
+
+
+def mix_span(mix: Callable[..., jax.Array], span: Span, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """One block of a whole sequence's attention, by `mix` with its settings bound."""
+    return mix({}, q[..., span.queries, :], k[:, span.keys], v[:, span.keys], span.lead)
+
+
+def causal_mask(config: Config, queries: int, keys: int | None = None, lead: int = 0) -> jax.Array:
+    """[T, S]: each token sees itself and those before it, as far as the window reaches."""
+    visible = jnp.tri(queries, keys, lead, dtype=bool)
+    if config.sliding_window and config.sliding_window < lead + queries:
+        visible &= ~jnp.tri(queries, keys, lead - config.sliding_window, dtype=bool)
     return visible
+
+
+def opening_heads(config: Config, w: Params, h: jax.Array, turn: ArrayLike | None = None) -> tuple[jax.Array, ...]:
+    """`heads` for tokens that start the sequence."""
+    return heads(config, w, h, *rope.tables(config, h.shape[1]), turn)
 
 
 def heads(
@@ -165,21 +189,22 @@ def mlp(config: Config, w: Params, h: jax.Array) -> jax.Array:
 
 def logits(config: Config, w: Params, h: jax.Array) -> jax.Array:
     """The product with the [V, D] classifier: [B, T, D] -> [B, T, V]."""
-    return capped(jnp.einsum("btd,vd->btv", h, w["rows"]), config.logit_cap)
+    return capped(jnp.einsum("btd,vd->btv", h, jnp.asarray(w["rows"])), config.logit_cap)
 
 
 def softmax_terms(config: Config, w: Params, h: jax.Array, high: jax.Array, low: jax.Array) -> tuple[jax.Array, ...]:
     """The classifier and all of the cross-entropy that touches the logits, for the targets `exact_in_half` encoded.
 
     Returns:
-      [B, T] sums of exponentials and [B, T] target logits, both after the largest logit is subtracted.
+      The [B, T] largest logits, and after those are subtracted, the sums of exponentials and the targets' logits.
     """
     scores = logits(config, w, h)
-    scores -= jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+    top = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+    scores -= top
     # The engine cannot gather, so each row keeps its target by comparison.
     all_high, all_low = exact_in_half(jnp.arange(scores.shape[-1]))
     picked = jnp.where(all_high == high[..., None], jnp.where(all_low == low[..., None], scores, 0), 0)
-    return jnp.exp(scores).sum(-1), picked.sum(-1)
+    return top[..., 0], jnp.exp(scores).sum(-1), picked.sum(-1)
 
 
 def exact_in_half(ids: jax.Array) -> tuple[jax.Array, jax.Array]:

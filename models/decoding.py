@@ -55,7 +55,7 @@ def frozen(config: Config, params: Params) -> Any:
 
 
 def _device(params: Params) -> jax.Device:
-    return params["embedding"].device
+    return params["final_norm"].device
 
 
 @functools.cache  # A weight is resident by its address.

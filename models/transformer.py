@@ -14,9 +14,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jax_ane as ane
-from jax_ane.models import blocks
+from jax_ane.models import blocks, classifier, spans
 from jax_ane.models.config import Config
 from jax_ane.models.params import Params, check_params
+from jax_ane.models.rows import look_up, pieces
 
 WeightGrads = Literal["cpu", "ane", "auto"] | float
 Block = Callable[..., Any]
@@ -50,13 +51,20 @@ def forward(
 
 
 def loss(
-    config: Config, params: Params, tokens: ArrayLike, offload: bool = True, *, weight_grads: WeightGrads = "cpu"
+    config: Config,
+    params: Params,
+    tokens: ArrayLike,
+    offload: bool = True,
+    *,
+    weight_grads: WeightGrads = "cpu",
+    recompute: bool | int = False,
 ) -> jax.Array:
     """Returns the mean cross-entropy, in nats, of each token of [B, T + 1] `tokens` given those before it.
 
-    The other arguments are those of `forward`.
+    With `recompute`, the gradient keeps only each layer's input, and makes the rest again in the backward pass. A number
+    does that for so many of the first layers. The other arguments are those of `forward`.
     """
-    total, count = loss_sum(config, params, tokens, offload=offload, weight_grads=weight_grads)
+    total, count = loss_sum(config, params, tokens, offload=offload, weight_grads=weight_grads, recompute=recompute)
     return total / count
 
 
@@ -68,6 +76,7 @@ def loss_sum(
     *,
     offload: bool = True,
     weight_grads: WeightGrads = "cpu",
+    recompute: bool | int = False,
 ) -> tuple[jax.Array, jax.Array]:
     """Like `loss`, but weighted and not yet divided, so that batches of unequal weight can be added up.
 
@@ -85,20 +94,17 @@ def loss_sum(
         raise ValueError(f"token_weights must have one weight per target, {targets.shape}; got {weights.shape}.")
 
     check_params(config, params)
-    place = placer(offload, weight_grads)
+    place, recomputed = placer(offload, weight_grads), config.n_layers if recompute is True else int(recompute)
 
     def cross_entropies(params: Params, inputs: jax.Array, targets: jax.Array) -> jax.Array:
-        head, x = head_params(config, params), _hidden(config, params, inputs, place)
+        head, x = head_params(config, params), _hidden(config, params, inputs, place, recomputed)
         if offload:
-            # The logits stay on the device, in float16 tiles of the vocabulary.
-            rows, h = blocks.inner_weights(head), blocks.final_norm(config, head, x)
-            total, picked = place(blocks.softmax_terms, config)(rows, h, *blocks.exact_in_half(targets))
-            log_total = jnp.log(total)
+            terms, h = place(blocks.softmax_terms, config), blocks.final_norm(config, head, x)
+            losses = classifier.cross_entropies(jax.checkpoint(terms) if recomputed else terms, head["rows"], h, targets)
         else:
-            logits = blocks.classifier(config, head, x)
-            log_total = jax.nn.logsumexp(logits, -1)
-            picked = jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
-        return (log_total - picked) * jnp.where((targets >= 0) & (targets < config.vocab_size), 1, np.nan)
+            logits = classify(config, place, head, x)
+            losses = jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
+        return losses * jnp.where((targets >= 0) & (targets < config.vocab_size), 1, np.nan)
 
     losses = (ane.schedule(cross_entropies) if offload else cross_entropies)(params, inputs, targets)
     return jnp.sum(weights * losses), jnp.sum(weights)
@@ -111,7 +117,12 @@ def head_params(config: Config, params: Params) -> Params:
 
 def classify(config: Config, place: Place, head: Params, x: jax.Array) -> jax.Array:
     """The logits, from the residual stream after the last layer: [B, T, D] -> [B, T, V]."""
-    return place(blocks.logits, config)(blocks.inner_weights(head), blocks.final_norm(config, head, x))
+
+    def logits(config: Config, parts: list[Any], h: jax.Array) -> list[jax.Array]:
+        return [blocks.logits(config, {"rows": rows}, h) for rows in parts]
+
+    parts = [rows for _, rows in pieces(head["rows"])]
+    return jnp.concatenate(place(logits, config)(parts, blocks.final_norm(config, head, x)), axis=-1)
 
 
 def placer(offload: bool, weight_grads: WeightGrads = "cpu") -> Place:
@@ -142,6 +153,8 @@ def layer(
       The [B, T, D] residual stream, and the keys and the values to add to `past`, if there is one.
     """
     w, attend = weights["attention"], place(blocks.self_attention, config, past=past, turn=turn)
+    if positions is None and past is None and x.shape[1] > spans.LONGEST_IN_ONE_KERNEL:
+        attend = functools.partial(_attend_block_by_block, config, place)
     attended = attend(blocks.inner_weights(w), blocks.entering(config, w, x), positions)
     branch, *rows = [attended] if past is None else attended
     x = x + config.residual_scale * blocks.leaving(config, w, branch)
@@ -152,17 +165,34 @@ def layer(
     return x, rows
 
 
+def _attend_block_by_block(config: Config, place: Place, w: Params, h: jax.Array, _: None) -> jax.Array:
+    """`self_attention` in calls that keep no scores, so that memory grows only with the length."""
+
+    def projection(_: Config, w: Params, mixed: jax.Array) -> jax.Array:
+        return blocks.joined_heads(w, mixed)
+
+    heads, mix = place(blocks.opening_heads, config)(w, h), place(blocks.mix, config)
+    steps = [functools.partial(blocks.mix_span, mix, span) for span in spans.spans(config, h.shape[1])]
+    return place(projection, config)(w, jnp.concatenate([jax.checkpoint(step)(*heads) for step in steps], axis=3))
+
+
 def embed(config: Config, embedding: jax.Array, ids: jax.Array) -> jax.Array:
     """The residual stream before the first layer: [B, T] -> [B, T, D]."""
-    x = jnp.asarray(embedding).at[ids].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+    x = look_up(embedding, ids)
     return x if config.embedding_scale == 1 else x * config.embedding_scale
 
 
-def _hidden(config: Config, params: Params, ids: jax.Array, place: Place) -> jax.Array:
+def _hidden(config: Config, params: Params, ids: jax.Array, place: Place, recomputed: int = 0) -> jax.Array:
     """The residual stream after the last layer: [B, T] -> [B, T, D]."""
+
+    @functools.cache  # JAX then traces a checkpoint once for all the layers that are alike.
+    def step(settings: Config, is_recomputed: bool) -> Block:
+        run = lambda weights, x: layer(settings, place, weights, x)[0]
+        return jax.checkpoint(run) if is_recomputed else run
+
     x = embed(config, params["embedding"], ids)
     for index, weights in enumerate(params["layers"]):
-        x, _ = layer(config.of_layer(index), place, weights, x)
+        x = step(config.of_layer(index), index < recomputed)(weights, x)
     return x
 
 

@@ -1,0 +1,49 @@
+"""A frozen embedding or classifier, in pieces that a kernel can read where they lie."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+LONGEST_PIECE = 16_384  # No chip has a lower limit on an axis.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """Stands in for the [V, D] matrix whose rows are those of the pieces."""
+
+    pieces: tuple[Any, ...]
+
+    dtype = jnp.dtype(jnp.float32)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(map(len, self.pieces)), self.pieces[0].shape[1]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.concatenate([np.asarray(piece, dtype) for piece in self.pieces])
+
+    def __getitem__(self, ids: Any) -> jax.Array:
+        """The rows of an array of ids, and NaN for those outside the vocabulary."""
+        found = jnp.full((*ids.shape, self.shape[1]), np.nan, self.dtype)
+        for start, piece in pieces(self):
+            is_here = (ids >= start) & (ids < start + len(piece))
+            found = jnp.where(is_here[..., None], piece[jnp.where(is_here, ids - start, 0)], found)
+        return found
+
+
+def pieces(matrix: Any) -> list[tuple[int, Any]]:
+    """Each piece with the id of its first row. An ordinary matrix is one piece."""
+    parts = matrix.pieces if isinstance(matrix, Rows) else (matrix,)
+    return list(zip(itertools.accumulate(map(len, parts), initial=0), parts))
+
+
+def look_up(matrix: Any, ids: jax.Array) -> jax.Array:
+    """`matrix[ids]`, with NaN for ids outside the vocabulary."""
+    if isinstance(matrix, Rows):
+        return matrix[ids]
+    return jnp.asarray(matrix).at[ids].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)

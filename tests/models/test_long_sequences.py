@@ -1,0 +1,66 @@
+"""Attention in blocks, the classifier in chunks, and recomputation."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_ane as ane
+from jax_ane import models
+from jax_ane.models import blocks, classifier, rope, spans
+
+CONFIG = models.Config(vocab_size=96, dim=64, hidden_dim=64, n_layers=2, n_heads=2, n_kv_heads=1, head_dim=32)
+
+
+def case(config, batch, length):
+    params = jax.tree.map(lambda w: w * 4 if w.ndim == 2 else w, models.init(config, jax.random.key(0)))
+    return params, np.random.default_rng(0).integers(config.vocab_size, size=(batch, length + 1))
+
+
+def unblocked_loss(config, params, tokens):
+    length, x = tokens.shape[1] - 1, params["embedding"][tokens[:, :-1]]
+    distance = np.arange(length)[:, None] - np.arange(length)
+    visible = (distance >= 0) & (distance < (config.sliding_window or length))
+    for w in params["layers"]:
+        x += blocks.attention(config, w["attention"], x, blocks.Positions(*rope.tables(config, length), visible))
+        x += blocks.feed_forward(config, w["feed_forward"], x)
+    logits = blocks.classifier(config, {"norm": params["final_norm"], "rows": params["embedding"]}, x)
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[:, 1:, None], -1).mean()
+
+
+@pytest.mark.parametrize("window", [None, 1, 300, 512, 513, 5000])
+@pytest.mark.parametrize("length", [1, 256, 257, 1024, 1025, 4700, 8192, 40_000])
+def test_spans_cover_what_each_query_sees_in_few_shapes(length, window):
+    found = spans.spans(dataclasses.replace(CONFIG, sliding_window=window), length)
+    assert [i for span in found for i in range(span.queries.start, span.queries.stop)] == list(range(length))
+    for queries, keys in found:
+        assert 0 <= keys.start <= max(0, queries.start + 1 - (window or length))
+        assert queries.stop <= keys.stop <= length
+    assert len({keys.stop - keys.start for _, keys in found}) <= 8
+    if length >= 1024:
+        assert sum((q.stop - q.start) * (k.stop - k.start) for q, k in found) <= 0.76 * length**2
+
+
+@pytest.mark.parametrize(
+    ("length", "window"), [(600, None), (1100, 400), pytest.param(4700, None, marks=pytest.mark.slow)]
+)
+def test_blocks_and_chunks_compute_the_whole(length, window, monkeypatch):
+    monkeypatch.setattr(classifier, "_LOGITS_IN_A_CHUNK", 1)
+    config = dataclasses.replace(CONFIG, sliding_window=window, n_layers=1)
+    params, tokens = case(config, 1, length)
+    ours = functools.partial(models.loss, config, tokens=tokens)
+    ane.testing.check_grads(ours, functools.partial(unblocked_loss, config, tokens=tokens), (params,))
+
+
+@pytest.mark.parametrize(("length", "recompute"), [(32, 1), pytest.param(1100, True, marks=pytest.mark.slow)])
+def test_recomputing_changes_no_bit(length, recompute, monkeypatch):
+    monkeypatch.setattr(classifier, "_LOGITS_IN_A_CHUNK", 1)
+    params, tokens = case(CONFIG, 2, length)
+
+    def step(recompute):
+        return jax.jit(jax.value_and_grad(lambda w: models.loss(CONFIG, w, tokens, recompute=recompute)))(params)
+
+    jax.tree.map(np.testing.assert_array_equal, step(recompute), step(False))
