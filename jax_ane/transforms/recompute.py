@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax_ane.compiler import jax_internals
 from jax_ane.compiler.frontend.function import Call, Expr, Function, Values, flatten, trace
 from jax_ane.transforms import calls
+from jax_ane.transforms.fences import fence
 
 
 def with_checkpoints_opened(function: Function) -> Iterator[Call]:
@@ -45,9 +46,13 @@ def run_second_pass(call: Call, values: Values, evaluate: Callable[..., list[Any
     [is_due] = gate_p.bind(*operands)
 
     def gated(x: Expr, value: Any) -> Any:
-        is_number = jnp.issubdtype(x.aval.dtype, jnp.number)
-        # A weight is known by its address, and must not be copied.
-        return jnp.where(is_due, value, jnp.zeros_like(value)) if is_number and x not in weights else value
+        if x in weights or not jnp.issubdtype(x.aval.dtype, jnp.number):  # A weight is known by its address.
+            return value
+        copy = jnp.where(is_due, value, jnp.zeros_like(value))
+        # Fused into arithmetic, the condition would change which products XLA contracts with their sums, and so the
+        # last bit. Fused into a slice, it spares copying the rest.
+        is_only_sliced = all(user and user.op == "slice" for user in body.users.get(x, ()))
+        return copy if is_only_sliced else fence(copy)
 
     def keeping_tapes(inner: Call, *args: Any) -> list[Any]:
         """A call that is there for its tape alone does not run: its backward call stands in for it."""

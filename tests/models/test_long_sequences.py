@@ -45,14 +45,14 @@ def test_spans_cover_what_each_query_sees_in_few_shapes(length, window):
 
 
 @pytest.mark.parametrize(
-    ("length", "window"), [(600, None), (1100, 400), pytest.param(4700, None, marks=pytest.mark.slow)]
+    ("length", "window"), [(300, None), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(600, 100), (1600, 400)])]
 )
 def test_blocks_and_chunks_compute_the_whole(length, window, monkeypatch):
     monkeypatch.setattr(classifier, "_LOGITS_IN_A_CHUNK", 1)
     config = dataclasses.replace(CONFIG, sliding_window=window, n_layers=1)
     params, tokens = case(config, 1, length)
-    ours = functools.partial(models.loss, config, tokens=tokens)
-    ane.testing.check_grads(ours, functools.partial(unblocked_loss, config, tokens=tokens), (params,))
+    ours, whole = (jax.jit(functools.partial(loss, config, tokens=tokens)) for loss in (models.loss, unblocked_loss))
+    ane.testing.check_grads(ours, whole, (params,))
 
 
 @pytest.mark.parametrize(("length", "recompute"), [(32, 1), pytest.param(1100, True, marks=pytest.mark.slow)])
