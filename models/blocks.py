@@ -192,24 +192,11 @@ def logits(config: Config, w: Params, h: jax.Array) -> jax.Array:
     return capped(jnp.einsum("btd,vd->btv", h, jnp.asarray(w["rows"])), config.logit_cap)
 
 
-def softmax_terms(config: Config, w: Params, h: jax.Array, high: jax.Array, low: jax.Array) -> tuple[jax.Array, ...]:
-    """The classifier and all of the cross-entropy that touches the logits, for the targets `exact_in_half` encoded.
-
-    Returns:
-      The [B, T] largest logits, and after those are subtracted, the sums of exponentials and the targets' logits.
-    """
+def softmax_terms(config: Config, w: Params, h: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each token's largest logit, and the sum of exponentials after that is subtracted. Both are [B, T]."""
     scores = logits(config, w, h)
     top = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
-    scores -= top
-    # The engine cannot gather, so each row keeps its target by comparison.
-    all_high, all_low = exact_in_half(jnp.arange(scores.shape[-1]))
-    picked = jnp.where(all_high == high[..., None], jnp.where(all_low == low[..., None], scores, 0), 0)
-    return top[..., 0], jnp.exp(scores).sum(-1), picked.sum(-1)
-
-
-def exact_in_half(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Token ids below two million, as two digits that float16 holds exactly."""
-    return (ids // 1024 / 1024).astype(jnp.float32), (ids % 1024 / 1024).astype(jnp.float32)
+    return top[..., 0], jnp.exp(scores - top).sum(-1)
 
 
 def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:

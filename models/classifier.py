@@ -1,5 +1,6 @@
 """The cross-entropy, for a chunk of tokens and a piece of the vocabulary at a time. No logit leaves the device."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from jax_ane.models import blocks
-from jax_ane.models.rows import pieces
+from jax_ane.models.config import Config
+from jax_ane.models.rows import look_up, pieces
 
 _SHORTEST_CHUNK, _LOGITS_IN_A_CHUNK = 1024, 2**25
+_ROUNDING = 2**-9  # A few steps of float16.
 
 
 def chunk_tokens(tokens: int, vocab_size: int) -> int:
@@ -19,28 +22,26 @@ def chunk_tokens(tokens: int, vocab_size: int) -> int:
     return math.ceil(tokens / chunks)
 
 
-def cross_entropies(softmax_terms: Callable[..., Any], rows: Any, h: jax.Array, targets: jax.Array) -> jax.Array:
+def cross_entropies(
+    config: Config, softmax_terms: Callable[..., Any], rows: Any, h: jax.Array, targets: jax.Array
+) -> jax.Array:
     """[B, T] losses, from `blocks.softmax_terms` as a kernel, the [V, D] classifier and its [B, T, D] input."""
-    size = chunk_tokens(targets.size, rows.shape[0])
-    if size == targets.size:
-        return _of_chunk(softmax_terms, rows, h, targets)
-
-    def in_chunks(x: jax.Array) -> jax.Array:
-        by_token = x.reshape(targets.size, *x.shape[2:])
-        padding = by_token[: -targets.size % size]
-        return jnp.concatenate([by_token, padding]).reshape(-1, 1, size, *x.shape[2:])
-
-    losses = jax.lax.map(lambda chunk: _of_chunk(softmax_terms, rows, *chunk), (in_chunks(h), in_chunks(targets)))
-    return losses.ravel()[: targets.size].reshape(targets.shape)
+    top, total = _chunk_by_chunk(functools.partial(_of_all_pieces, softmax_terms, rows), h, config.vocab_size)
+    gap = top - blocks.capped(jnp.sum(look_up(rows, targets) * h, -1), config.logit_cap)
+    # Where the target is the likeliest token, `top` is its logit too, as the device has rounded it.
+    gap -= jax.lax.stop_gradient(jnp.where(abs(gap) < _ROUNDING * abs(top), gap, 0))
+    return jnp.log(total) + gap
 
 
-def _of_chunk(softmax_terms: Callable[..., Any], rows: Any, h: jax.Array, targets: jax.Array) -> jax.Array:
-    tops, totals, picked = [], [], []
-    for start, piece in pieces(rows):
-        is_here = (targets >= start) & (targets < start + len(piece))
-        top, total, below_top = softmax_terms({"rows": piece}, h, *blocks.exact_in_half(targets - start))
-        tops.append(top)
-        totals.append(total)
-        picked.append(jnp.where(is_here, below_top + top, 0))
-    largest = jnp.stack(tops).max(0)
-    return jnp.log(sum(total * jnp.exp(top - largest) for top, total in zip(tops, totals))) + largest - sum(picked)
+def _chunk_by_chunk(terms: Callable[[jax.Array], Any], h: jax.Array, vocab_size: int) -> Any:
+    by_token = h.reshape(-1, h.shape[-1])
+    tokens, size = len(by_token), chunk_tokens(len(by_token), vocab_size)
+    if size == tokens:
+        return terms(h)
+    chunks = jnp.concatenate([by_token, by_token[: -tokens % size]]).reshape(-1, 1, size, h.shape[-1])
+    return [x.ravel()[:tokens].reshape(h.shape[:-1]) for x in jax.lax.map(terms, chunks)]
+
+
+def _of_all_pieces(softmax_terms: Callable[..., Any], rows: Any, h: jax.Array) -> tuple[jax.Array, jax.Array]:
+    tops, totals = map(jnp.stack, zip(*(softmax_terms({"rows": piece}, h) for _, piece in pieces(rows))))
+    return tops.max(0), jnp.sum(totals * jnp.exp(tops - tops.max(0)), 0)

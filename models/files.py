@@ -73,7 +73,7 @@ def require_vacant(path: Path) -> None:
 
 @contextlib.contextmanager
 def creating(path: Path) -> Iterator[Path]:
-    """Yields a place to write a new file or flat folder, which moves to `path` once it is complete and on disk."""
+    """Yields a place to write a new file or folder, which moves to `path` once it is complete and on disk."""
     require_vacant(path)
     target = path.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -81,7 +81,7 @@ def creating(path: Path) -> Iterator[Path]:
     partial = scratch / target.name
     try:
         yield partial
-        for written in partial.iterdir() if partial.is_dir() else [partial]:
+        for written in filter(Path.is_file, [partial, *partial.rglob("*")]):
             with written.open("rb") as file:
                 os.fsync(file.fileno())
         require_vacant(path)

@@ -112,6 +112,12 @@ def load(folder: Path) -> tuple[Config, Params]:
     return config, build_params(config, weight)
 
 
+def files(folder: Path) -> list[Path]:
+    """Returns what `load` reads."""
+    index = [] if (folder / _WEIGHTS_FILE).is_file() else [folder / _INDEX_FILE]
+    return [folder / CONFIG_FILE, *index, *_shards(folder)]
+
+
 def is_vision(tensor: str) -> bool:
     return any(part in tensor.split(".") for part in _VISION_PARTS)
 

@@ -1,5 +1,6 @@
 """The layout of a model's weights, and their random initial values."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ane.models.config import Config
+from jax_ane.models.unread import Unread
 
 Params = dict[str, Any]
+
+PER_TOKEN = ("embedding", "classifier")
 
 _INIT_STD = 0.02
 
@@ -60,15 +64,34 @@ def param_count(config: Config) -> int:
 
 def named_leaves(tree: Params) -> dict[str, Any]:
     """Returns the leaves of `tree` in order, under names such as "layers.0.attention.wq"."""
-    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda node: hasattr(node, "shape"))  # adapted matrices too
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_weight)}
+
+
+def map_weights(change: Callable[[str, Any], Any], tree: Params) -> Params:
+    """Replaces each of `named_leaves` by `change(name, leaf)`."""
+    return jax.tree.map_with_path(lambda path, leaf: change(_name(path), leaf), tree, is_leaf=_is_weight)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _is_weight(node: Any) -> bool:
+    return hasattr(node, "shape")  # An adapted or a frozen matrix is a pytree too.
 
 
 def build_params(config: Config, weight: Callable[[str], Any]) -> Params:
-    """Returns the pytree whose leaf called `name` is a float32 copy of `weight(name)`, which may map a file."""
-    shapes = param_shapes(config)
-    leaves = [jnp.asarray(np.array(weight(name), np.float32, order="C")) for name in named_leaves(shapes)]
-    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+    """Returns the pytree whose leaf called `name` is `Unread`, and will have the values `weight(name)`."""
+    return map_weights(lambda name, leaf: Unread(leaf.shape, functools.partial(weight, name)), param_shapes(config))
+
+
+def in_float32(params: Params) -> Params:
+    """Returns ordinary arrays for weights that are unread, frozen or adapted."""
+
+    def read(_: str, w: Any) -> jax.Array:
+        return w if isinstance(w, jax.Array) else jnp.asarray(np.asarray(w, np.float32, order="C"))
+
+    return map_weights(read, params)
 
 
 def folded_weights(config: Config, params: Params) -> Callable[[str], np.ndarray]:

@@ -6,11 +6,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
-from jax_ane.models import adapter_files, hub, huggingface, llama2c, llama2c_tokenizer, lora, maderix, storage
+from jax_ane.models import adapter_files, base_files, hub, huggingface, llama2c, llama2c_tokenizer, lora, maderix, storage
 from jax_ane.models import tokenizer as tokenizer_files
 from jax_ane.models.config import PRESETS, Config
 from jax_ane.models.files import Source, creating, require_vacant
-from jax_ane.models.params import Params
+from jax_ane.models.frozen import BITS, held_once
+from jax_ane.models.params import Params, in_float32, param_shapes
 from jax_ane.models.tensor_files import Dtype
 from jax_ane.models.tokenizer import Tokenizer
 
@@ -19,28 +20,62 @@ Format = Literal["hf", "llama2c"]
 _SNIFF_BYTES = 64
 
 
-def load(source: Source, adapter: Source | None = None) -> tuple[Config, Params]:
-    """Returns the architecture and the float32 weights of a trained model.
+def load(source: Source, adapter: Source | None = None, *, bits: int | None = None) -> tuple[Config, Params]:
+    """Returns the architecture and the weights of a trained model, which it reads one tensor at a time.
 
     Args:
       source: a Hugging Face hub id or folder, a llama2.c model file, a maderix/ANE checkpoint, or the
         folder of a `jax-ane train` run.
       adapter: anything that `load_adapter` takes, to be merged in. By default, the one beside the weights, if any.
+      bits: by default the weights are float32 arrays. With 16, 8 or 4 they are frozen, and exist only once, as in
+        `ane.resident`. Those serve every function of this package, and as the base under `lora.attach`.
 
     Raises:
       FileNotFoundError: The source, or one of its files, is missing.
       ValueError: A file is damaged, or asks for mathematics that is not implemented.
     """
+    if bits not in (None, *BITS):
+        raise ValueError(f"bits must be 16, 8, 4 or None, not {bits!r}.")
+    config, params = open_model(source, adapter)
+    return config, held_once(params, bits) if bits else in_float32(params)
+
+
+def open_model(source: Source, adapter: Source | None = None) -> tuple[Config, Params]:
+    """Like `load`, but each weight is read only when it is given to `numpy.asarray`."""
     # What would be refused is refused before the weights are downloaded.
     found = adapter_for(source, load_config(source), adapter)
-    config, params = load_base(source)
-    return config, lora.merge(params, found.weights, found.scale) if found else params
+    config, params = open_base(source)
+    return config, lora.attach(params, found.weights, found.scale) if found else params
 
 
-def load_base(source: Source) -> tuple[Config, Params]:
-    """Like `load`, but passes over an adapter that lies beside the weights."""
+def open_base(source: Source) -> tuple[Config, Params]:
+    """Like `open_model`, but passes over an adapter that lies beside the weights."""
     path = hub.locate(source, huggingface.HUB_FILES)
-    return _reader(path).load(path)
+    if _reader(path) is not storage:
+        return _reader(path).load(path)
+    layout = storage.read_layout(path)
+    trained = storage.open_arrays(storage.checkpoint_file(path), {"params": layout.trained_shapes()})["params"]
+    return layout.config, layout.merged(open_frozen(path, layout), trained)
+
+
+def open_frozen(run: Path, layout: storage.Layout) -> Params:
+    """Returns the weights that a run does not train, unread."""
+    shapes = layout.frozen(param_shapes(layout.config))
+    if not base_files.is_in(run):
+        return storage.open_arrays(run / storage.FROZEN_FILE, shapes) if shapes else {}
+    config, params = open_base(base_files.checked_source(run))
+    if differences := config.differences(layout.config):
+        raise ValueError(f"{run / storage.LAYOUT_FILE} and the run's base differ in {', '.join(differences)}.")
+    return params
+
+
+def originals(source: Source) -> base_files.Originals:
+    """Returns the files that `open_base` reads."""
+    path = hub.locate(source, huggingface.HUB_FILES)
+    if _reader(path) is not storage:
+        return base_files.Originals(path, huggingface.files(path) if path.is_dir() else [path])
+    frozen = base_files.files(path) if base_files.is_in(path) else filter(Path.exists, [path / storage.FROZEN_FILE])
+    return base_files.Originals(path, [path / storage.LAYOUT_FILE, storage.checkpoint_file(path), *frozen])
 
 
 def load_adapter(source: Source, config: Config) -> lora.Adapter:
@@ -59,7 +94,7 @@ def load_adapter(source: Source, config: Config) -> lora.Adapter:
 
 
 def adapter_for(source: Source, config: Config, chosen: Source | None = None) -> lora.Adapter | None:
-    """Returns the adapter that goes on top of `load_base(source)`: the `chosen` one, or else one beside the weights."""
+    """Returns the adapter that goes on top of `open_base(source)`: the `chosen` one, or else one beside the weights."""
     path = hub.locate(source, [huggingface.CONFIG_FILE, adapter_files.CONFIG_FILE])
     has_own = (path / adapter_files.CONFIG_FILE).is_file()
     if chosen is not None and Path(chosen).expanduser().resolve() == path.resolve() and _reader(path) is storage:

@@ -9,7 +9,7 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -21,14 +21,15 @@ import safetensors.numpy
 from jax_ane.models import lora
 from jax_ane.models.config import MAX_LAYERS, Config
 from jax_ane.models.files import Source, read_json, reading, typed
-from jax_ane.models.params import Params, named_leaves, param_shapes
+from jax_ane.models.frozen import held_once
+from jax_ane.models.params import PER_TOKEN, Params, in_float32, map_weights, named_leaves, param_shapes
+from jax_ane.models.unread import Unread
 
 LAYOUT_FILE = "model.json"
 CHECKPOINT_FILE = "checkpoint.safetensors"
 FROZEN_FILE = "frozen.safetensors"
 VERSION = 2  # docs/run-folder.md says what each version added. Every earlier one is still read.
 
-_PER_TOKEN = ("embedding", "classifier")
 _CHECKSUMS = "checksums"  # A tensor, since the library writes metadata in a different order each time.
 
 
@@ -42,6 +43,7 @@ class Layout:
       kept_ids: None, or the only tokens that the run knows, in rising order. It numbers them from 0.
       lora_alpha: the adapters' product is multiplied by this over the rank. None stands for the rank.
       lora_targets: the matrices that have adapters, or None for all.
+      base_bits: below 16, the adapters lie on the base as it is after quantizing to so many bits.
     """
 
     config: Config
@@ -49,6 +51,7 @@ class Layout:
     kept_ids: tuple[int, ...] | None = None
     lora_alpha: Annotated[float, msgspec.Meta(gt=0)] | None = None
     lora_targets: tuple[str, ...] | None = None
+    base_bits: Literal[16, 8, 4] = 16
 
     @property
     def lora_scale(self) -> float:
@@ -68,23 +71,30 @@ class Layout:
         """Returns the part of the whole model's `params` that `merged` will need."""
         if self.lora_rank:
             return params
-        return {} if self.kept_ids is None else {name: params[name] for name in _PER_TOKEN if name in params}
+        return {} if self.kept_ids is None else {name: params[name] for name in PER_TOKEN if name in params}
 
     def compact(self, params: Params) -> Params:
         """Returns the whole model's `params` as `run_config` needs them."""
         if self.kept_ids is None:
             return params
-        return params | {name: params[name][np.array(self.kept_ids)] for name in _PER_TOKEN if name in params}
+        return params | {name: params[name][np.array(self.kept_ids)] for name in PER_TOKEN if name in params}
 
     def renumber(self, tokens: np.ndarray) -> np.ndarray:
         """Turns ids of the whole vocabulary into the run's."""
         return tokens if self.kept_ids is None else self._new_ids[tokens]
 
     def merged(self, frozen: Params, trained: Params) -> Params:
-        """Returns ordinary weights for the whole model."""
+        """Returns the whole model, with any adapters attached. What was unread stays so, unless it is quantized."""
         if self.lora_rank:
-            return lora.merge(frozen, trained, self.lora_scale)
-        return trained | {name: rows.at[np.array(self.kept_ids)].set(trained[name]) for name, rows in frozen.items()}
+            base = frozen if self.base_bits == 16 else held_once(frozen, self.base_bits)
+            return lora.attach(base, in_float32(trained), self.lora_scale)
+
+        def table(name: str) -> np.ndarray:
+            rows = np.array(frozen[name], np.float32)
+            rows[np.array(self.kept_ids)] = np.asarray(trained[name])
+            return rows
+
+        return trained | {name: Unread(rows.shape, functools.partial(table, name)) for name, rows in frozen.items()}
 
     @functools.cached_property
     def _new_ids(self) -> np.ndarray:
@@ -94,14 +104,6 @@ class Layout:
 def load_config(source: Source) -> Config:
     """Returns the architecture of the model in the run folder `source`, without reading its weights."""
     return read_layout(Path(source)).config
-
-
-def load(source: Source) -> tuple[Config, Params]:
-    """Returns the model at a run's last checkpoint, with adapters merged and its whole vocabulary."""
-    folder = Path(source)
-    layout = read_layout(folder)
-    trained = read_checkpoint(folder, {"params": layout.trained_shapes()})["params"]
-    return layout.config, layout.merged(read_frozen(folder, layout), trained)
 
 
 def load_adapter(folder: Path, config: Config) -> lora.Adapter:
@@ -144,15 +146,14 @@ def write_layout(folder: Path, layout: Layout) -> None:
     write_description(folder / LAYOUT_FILE, dataclasses.asdict(layout))
 
 
-def read_frozen(folder: Path, layout: Layout) -> Params:
-    shapes = layout.frozen(param_shapes(layout.config))
-    return read_arrays(folder / FROZEN_FILE, shapes) if shapes else {}
-
-
 def read_checkpoint(folder: Path, shapes: Any) -> Any:
+    return read_arrays(checkpoint_file(folder), shapes)
+
+
+def checkpoint_file(folder: Path) -> Path:
     if not (folder / CHECKPOINT_FILE).exists():
         raise FileNotFoundError(f"{folder} has no {CHECKPOINT_FILE}: the run has not saved one, or it was removed.")
-    return read_arrays(folder / CHECKPOINT_FILE, shapes)
+    return folder / CHECKPOINT_FILE
 
 
 def read_description(path: Path) -> dict[str, Any]:
@@ -170,20 +171,29 @@ def write_description(path: Path, description: dict[str, Any]) -> None:
 
 def read_arrays(path: Path, shapes: Any) -> Any:
     """Returns the arrays that the pytree `shapes` describes. Shapes are checked first, then every tensor's checksum."""
-    expected, arrays = named_leaves(shapes), {}
-    # One opening, since a live run replaces the file, and no mapping, whose pages would count as our memory.
-    with reading(path), safetensors.safe_open(path, framework="numpy", backend="pread") as file:
+    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf.view(), like.dtype), open_arrays(path, shapes), shapes)
+
+
+def open_arrays(path: Path, shapes: Any) -> Any:
+    """Like `read_arrays`, but the leaves are `Unread`, and each is compared with its checksum when it is read."""
+    with reading(path):
+        # One opening, since a live run replaces the file, and no mapping, whose pages would count as our memory.
+        file, expected = safetensors.safe_open(path, framework="numpy", backend="pread"), named_leaves(shapes)
         checksums = _stored_checksums(file)
         for name, leaf in expected.items():
             if (shape := tuple(file.get_slice(name).get_shape())) != leaf.shape:
                 raise ValueError(f"{name} has shape {shape}, where {LAYOUT_FILE} calls for {leaf.shape}.")
-        for name in checksums or expected:
+
+    def read(name: str) -> np.ndarray:
+        with reading(path):
             array = file.get_tensor(name)
             if checksums and _checksum(name, array) != checksums[name]:
                 raise ValueError(f"it is damaged: {name} does not match its checksum. Restore the file from a copy.")
-            if name in expected:
-                arrays[name] = jnp.asarray(array, expected[name].dtype)
-        return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in expected])
+            return array
+
+    for name in sorted(checksums.keys() - expected.keys()):
+        read(name)
+    return map_weights(lambda name, leaf: Unread(leaf.shape, functools.partial(read, name)), shapes)
 
 
 def write_arrays(path: Path, tree: Any) -> None:

@@ -100,7 +100,8 @@ def loss_sum(
         head, x = head_params(config, params), _hidden(config, params, inputs, place, recomputed)
         if offload:
             terms, h = place(blocks.softmax_terms, config), blocks.final_norm(config, head, x)
-            losses = classifier.cross_entropies(jax.checkpoint(terms) if recomputed else terms, head["rows"], h, targets)
+            terms = jax.checkpoint(terms) if recomputed else terms
+            losses = classifier.cross_entropies(config, terms, head["rows"], h, targets)
         else:
             logits = classify(config, place, head, x)
             losses = jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]

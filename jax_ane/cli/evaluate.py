@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--calibration serves --int8 all only.")
     source, config = data_files.locate(args.data), models.load_config(args.model)
     chosen = {name: value for name in ("batch", "seq_len", "plain") if (value := getattr(args, name)) is not None}
-    settings = Settings.for_model(config, **chosen)
+    settings = Settings.for_model(config, weights="baked" if args.int8 else args.weights or "streamed", **chosen)
     memory.check_fits(config, settings, memory.machine_bytes(), memory.scoring_bytes)
     tokenizer = data_options.with_chat_template(args, data_options.trained_tokenizer(args, config))
     longest = args.seq_len or longest_default_example(config)
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
 
     # Our custom calls exist on XLA's CPU backend only, and a plug-in such as jax-mps may have made itself the default.
     with jax.default_device(jax.devices("cpu")[0]):
-        params = models.load(args.model, args.adapter)[1]
+        params = models.load(args.model, args.adapter, bits=settings.frozen_bits)[1]
         device = data_options.announce_device(args.plain)
         details = {}
         if args.int8:

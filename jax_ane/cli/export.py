@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> None:
         models.save_adapter(args.out, config, _adapter(args, config), tokenizer, dtype=args.dtype)
     else:
         sources.check_save(args.out, config, tokenizer, format=args.format, dtype=args.dtype)
-        models.save(args.out, *models.load(args.model, args.adapter), tokenizer, format=args.format, dtype=args.dtype)
+        _, unread = sources.open_model(args.model, args.adapter)
+        models.save(args.out, config, unread, tokenizer, format=args.format, dtype=args.dtype)
 
     if tokenizer is None:
         notice(f"{args.model} has no tokenizer, so the export has none. --tokenizer FILE includes one.")

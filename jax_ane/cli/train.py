@@ -56,6 +56,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--adapter", metavar="DIR", help=f"{model_options.ADAPTER_HELP}, to train further; --lora 0 merges it first")
 
+    add = parser.add_argument_group("memory").add_argument
+    add("--base-bits", type=int, choices=(16, 8, 4), help="with --lora, the bits of a frozen weight (default: 16)")
+    add(
+        "--recompute",
+        choices=("auto", "all", "none"),
+        help="which layers run forward twice, in place of keeping their values; the results are the same (default: "
+        "auto, as few as the free memory allows)",
+    )
+
     add = parser.add_argument_group(
         "training", "Where two defaults are given, the first is for models below 5 million weights."
     ).add_argument

@@ -7,7 +7,6 @@ import math
 from typing import Any
 
 import numpy as np
-import psutil
 
 from jax_ane import models
 from jax_ane.cli import corpus as corpora
@@ -64,7 +63,7 @@ def new(args: argparse.Namespace) -> Plan:
     settings = Settings.for_model(config, is_trained=not is_random, **chosen)
 
     kept_ids = tuple(np.flatnonzero(corpus.occurs).tolist()) if settings.compact_vocab else None
-    layout = Layout(config, settings.lora, kept_ids, settings.lora_alpha, settings.lora_targets)
+    layout = Layout(config, settings.lora, kept_ids, settings.lora_alpha, settings.lora_targets, settings.base_bits)
     _check_memory(layout.run_config, settings)
     return Plan(model, is_random, layout, settings, tokenizer, corpus, args.adapter, adapter)
 
@@ -174,6 +173,6 @@ def _continuing(adapter: lora.Adapter, args: argparse.Namespace) -> dict[str, An
 
 def _check_memory(config: models.Config, settings: Settings) -> None:
     memory.check_fits(config, settings, memory.machine_bytes())
-    needed_gb, free_gb = memory.estimate_bytes(config, settings) / 1e9, psutil.virtual_memory().available / 1e9
+    needed_gb, free_gb = memory.estimate_bytes(config, settings) / 1e9, memory.free_bytes() / 1e9
     if needed_gb > free_gb:
         notice(f"This run needs about {needed_gb:.1f} GB and {free_gb:.1f} GB is free. Close programs, or it may swap.")

@@ -22,10 +22,12 @@ from jax_ane import models
 from jax_ane.cli import data_options, data_summary, train_plan
 from jax_ane.cli.terminal import notice, progress, result
 from jax_ane.cli.train_plan import Plan
-from jax_ane.models import Params, lora, sources, storage
-from jax_ane.training import data, loop, run_folder, trackers
+from jax_ane.models import Params, lora, sources
+from jax_ane.models.frozen import held_once
+from jax_ane.models.params import in_float32
+from jax_ane.training import data, loop, memory, run_folder, trackers
 from jax_ane.training.cluster import Cluster, joined
-from jax_ane.training.run_folder import Checkpoint, Record, Writer
+from jax_ane.training.run_folder import Checkpoint, Frozen, Record, Writer
 from jax_ane.training.update import init_state
 
 _SUMMARY_STEPS = 20
@@ -75,16 +77,18 @@ def _prepare(args: argparse.Namespace, cluster: Cluster, stack: contextlib.ExitS
         plan = train_plan.resumed(args)
         if writes:  # before the checkpoint is read, so that no other run replaces it afterwards
             writer = stack.enter_context(Writer.reopen(args.out))
+        recomputed = _recomputed_layers(plan, cluster)
         start = run_folder.read_checkpoint(args.out, plan.layout, plan.settings)
-        frozen = storage.read_frozen(args.out, plan.layout)
+        base = _base(plan, sources.open_frozen(args.out, plan.layout))
     else:
         if writes and args.out is not None:
             run_folder.require_no_run(args.out)
         plan = train_plan.new(args)
-        start, frozen = _first_weights(plan)
+        recomputed = _recomputed_layers(plan, cluster)
+        start, base, frozen = _first_weights(plan)
     device = data_options.announce_device(plan.settings.plain)
     if cluster.size > 1:
-        _require_agreement(cluster, plan, start, frozen)
+        _require_agreement(cluster, plan, start, base)
 
     step, settings, corpus = int(start.state.step), plan.settings, plan.corpus
     if writes and step < settings.steps:
@@ -93,10 +97,12 @@ def _prepare(args: argparse.Namespace, cluster: Cluster, stack: contextlib.ExitS
         writer.rewind(step)
         writer.describe(description)
         _announce(plan, description, writer.folder, step)
+        notice(f"Memory: {memory.describe(plan.layout.run_config, settings, recomputed)}")
     training = loop.Run(
         settings=settings,
         layout=plan.layout,
-        base=plan.layout.compact(frozen) if settings.lora else {},
+        base=base,
+        recomputed=recomputed,
         train_data=corpus.train,
         held_out=corpus.held_out,
         tokenizer=plan.tokenizer,
@@ -106,24 +112,42 @@ def _prepare(args: argparse.Namespace, cluster: Cluster, stack: contextlib.ExitS
     return training, start
 
 
-def _first_weights(plan: Plan) -> tuple[Checkpoint, Params]:
-    """Returns the state before the first update, and the weights that stay frozen."""
+def _recomputed_layers(plan: Plan, cluster: Cluster) -> int:
+    """Decides before any weight takes memory. All processes run one program, so the one with the least has its way."""
+    layers = memory.layers_to_recompute(plan.layout.run_config, plan.settings, memory.free_bytes())
+    return int(cluster.gather(layers).max())
+
+
+def _first_weights(plan: Plan) -> tuple[Checkpoint, Params, Frozen]:
+    """Returns the state before the first update, the base, and what the run's folder keeps of the frozen weights."""
     layout, key = plan.layout, jax.random.key(plan.settings.seed)
-    params = models.init(layout.config, key) if plan.is_random else sources.load_base(plan.model)[1]
+    originals = sources.originals(plan.model) if layout.lora_rank and not plan.is_random else None
+    params = models.init(layout.config, key) if plan.is_random else sources.open_base(plan.model)[1]
     if layout.lora_rank:
         trained = lora.init(layout.config, params, layout.lora_rank, jax.random.fold_in(key, 1), layout.lora_targets)
         if plan.adapter:
             trained = lora.continuing(trained, layout.lora_scale, plan.adapter)
     else:
         if plan.adapter:
-            params = lora.merge(params, plan.adapter.weights, plan.adapter.scale)
+            params = lora.attach(params, plan.adapter.weights, plan.adapter.scale)
+        params = in_float32(params)
         trained = layout.compact(params)
-    return Checkpoint(init_state(plan.settings, trained), 0), layout.frozen(params)
+    return Checkpoint(init_state(plan.settings, trained), 0), _base(plan, params), originals or layout.frozen(params)
 
 
-def _require_agreement(cluster: Cluster, plan: Plan, start: Checkpoint, frozen: Params) -> None:
+def _base(plan: Plan, params: Params) -> Params:
+    """Reads the weights under the adapters, if the run has any."""
+    layout, bits = plan.layout, plan.settings.frozen_bits
+    if not layout.lora_rank:
+        return {}
+    if layout.base_bits < 16:  # Before rows are left out, as for the whole model that the folder gives.
+        params = held_once(params, layout.base_bits)
+    return held_once(layout.compact(params), bits) if bits else in_float32(layout.compact(params))
+
+
+def _require_agreement(cluster: Cluster, plan: Plan, start: Checkpoint, base: Params) -> None:
     weights = 0
-    for leaf in jax.tree.leaves((start.state, frozen)):
+    for leaf in jax.tree.leaves((start.state, base)):
         weights = zlib.crc32(np.asarray(leaf).data, weights)
     cluster.require_agreement(
         {

@@ -16,7 +16,7 @@ from jax_ane import models
 from jax_ane.models import Params, Tokenizer
 from jax_ane.models.storage import CHECKPOINT_FILE, Layout
 from jax_ane.native import checks, needs_restart
-from jax_ane.training import data, evaluate
+from jax_ane.training import data, evaluate, memory
 from jax_ane.training.cluster import Cluster
 from jax_ane.training.data import Batch, Dataset
 from jax_ane.training.run_folder import Checkpoint, Record, Writer
@@ -48,6 +48,7 @@ class Run:
 
     Attributes:
       base: with LoRA, the weights under the adapters, as `layout.run_config` needs them. Otherwise empty.
+      recomputed: how many layers keep only their input for the backward pass.
       writer: None in every process but the first, which alone writes, scores and samples.
     """
 
@@ -59,6 +60,7 @@ class Run:
     tokenizer: Tokenizer | None
     cluster: Cluster
     writer: Writer | None
+    recomputed: int = 0
 
     @property
     def sequences_per_update(self) -> int:
@@ -78,13 +80,15 @@ def train(
       RuntimeError: Spot checks show that the device is broken. The run is saved.
     """
     settings, cluster, writer = run.settings, run.cluster, run.writer
-    update = make_update(functools.partial(_objective, run.layout, settings), settings, cluster.mesh)
-    judge = _Judge(run, jax.jit(functools.partial(_loss_sum, run.layout, settings)))
+    update = make_update(functools.partial(_objective, run.layout, settings, run.recomputed), settings, cluster.mesh)
+    judge = _Judge(run, jax.jit(functools.partial(_loss_sum, run.layout, settings, 0)))
     first_step, skipped, streak = int(start.state.step) + 1, int(start.state.skipped), 0
     state = cluster.replicate(start.state if settings.recompiles else start.state.keeping_grads())
     base, position = cluster.replicate(run.base), start.position
     old_faults, told = _stats(settings)["device_faults"], len(_misses(settings))
 
+    if run.recomputed and not settings.plain:
+        checks.limit_memory(memory.CHECK_BYTES_WHEN_SHORT)
     with evaluate.resident(run.base, settings.plain), contextlib.ExitStack() as stack:
         # This also compiles the held-out loss's programs, so that only a new padded length compiles later.
         initial_loss = judge.held_out_loss(start.state.params) if writer else None
@@ -149,22 +153,24 @@ def _baked_anew(run: Run, state: State, position: int, may_restart: bool) -> Ite
 
 
 def _objective(
-    layout: Layout, settings: Settings, trained: Params, drawn: tuple[Batch, jax.Array], base: Params
+    layout: Layout, settings: Settings, recomputed: int, trained: Params, drawn: tuple[Batch, jax.Array], base: Params
 ) -> tuple[jax.Array, jax.Array]:
     """A sequence's dropout follows from its number, so batch sizes and resuming do not change it."""
     batch, numbers = drawn
     if not settings.lora_dropout:
-        return _loss_sum(layout, settings, trained, batch, base)
+        return _loss_sum(layout, settings, recomputed, trained, batch, base)
     key = jax.random.fold_in(jax.random.key(settings.seed), _DROPOUT_STREAM)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
-    return _loss_sum(layout, settings, trained, batch, base, dropout=settings.lora_dropout, keys=keys)
+    return _loss_sum(layout, settings, recomputed, trained, batch, base, dropout=settings.lora_dropout, keys=keys)
 
 
 def _loss_sum(
-    layout: Layout, settings: Settings, trained: Params, batch: Batch, base: Params, **dropout: Any
+    layout: Layout, settings: Settings, recomputed: int, trained: Params, batch: Batch, base: Params, **dropout: Any
 ) -> tuple[jax.Array, jax.Array]:
     config, params = layout.run_config, _whole(layout, trained, base, **dropout)
-    return models.loss_sum(config, params, *batch, offload=not settings.plain, weight_grads=settings.weight_grads)
+    return models.loss_sum(
+        config, params, *batch, offload=not settings.plain, weight_grads=settings.weight_grads, recompute=recomputed
+    )
 
 
 def _whole(layout: Layout, trained: Params, base: Params, **dropout: Any) -> Params:

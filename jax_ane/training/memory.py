@@ -58,6 +58,21 @@ def machine_bytes() -> int:
     return min(total, int(limit)) if limit.isdigit() else total
 
 
+def free_bytes() -> int:
+    return psutil.virtual_memory().available
+
+
+CHECK_BYTES_WHEN_SHORT = 128 << 20
+
+
+def layers_to_recompute(config, settings, free):
+    return config.n_layers if settings.recompute == "all" else 0
+
+
+def describe(config, settings, recomputed):
+    return ""
+
+
 def check_fits(
     config: models.Config, settings: Settings, limit_bytes: int, estimate: Estimate = estimate_bytes
 ) -> None:

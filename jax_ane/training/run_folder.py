@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jax_ane.models import Params, Tokenizer, storage
+from jax_ane.models import Params, Tokenizer, base_files, storage
 from jax_ane.models.files import reading, typed
 from jax_ane.models.storage import Layout
 from jax_ane.training.settings import Settings
@@ -25,10 +25,12 @@ RUN_FILE = "run.json"
 METRICS_FILE = "metrics.jsonl"
 
 Record = dict[str, Any]
+Frozen = Params | base_files.Originals  # The weights that a run does not train, or the files that hold them.
 
 _DATA_VERSION = 2
 _DEFAULT_PARENT = Path("runs")
 _RUN_FILES = (RUN_FILE, METRICS_FILE, storage.LAYOUT_FILE, storage.CHECKPOINT_FILE, storage.FROZEN_FILE)
+_BASE_FILES = (base_files.FOLDER, base_files.MANIFEST_FILE)
 _MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "tokenizer.bin", "chat_template.jinja")
 
 
@@ -120,7 +122,7 @@ def require_no_run(folder: Path) -> None:
         raise NotADirectoryError(f"--out must be a folder, but {folder} is a file.")
     if (folder / storage.CHECKPOINT_FILE).exists():
         raise FileExistsError(f"{folder} already holds a run. Continue it with --resume, or choose another --out.")
-    for pattern in (*_RUN_FILES, *_MODEL_FILES):
+    for pattern in (*_RUN_FILES, *_BASE_FILES, *_MODEL_FILES):
         for path in folder.glob(pattern):
             raise FileExistsError(f"{folder} already holds a run or a model ({path.name}). Choose another --out.")
 
@@ -138,14 +140,16 @@ class Writer:
             raise OSError(f"Another process is training in {folder}. Stop it first.") from None
 
     @classmethod
-    def create(cls, out: Path | None, layout: Layout, frozen: Params, tokenizer: Tokenizer | None) -> Self:
+    def create(cls, out: Path | None, layout: Layout, frozen: Frozen, tokenizer: Tokenizer | None) -> Self:
         """Starts a run in `out`, or in a new numbered folder under `runs/`."""
         folder = _fresh_folder() if out is None else out
         require_no_run(folder)
         folder.mkdir(parents=True, exist_ok=True)
         writer = cls(folder, "xb")  # Of two runs that start together, one fails.
         storage.write_layout(folder, layout)
-        if frozen:
+        if isinstance(frozen, base_files.Originals):
+            frozen.keep_in(folder)
+        elif frozen:
             storage.write_arrays(folder / storage.FROZEN_FILE, frozen)
         if tokenizer is not None:
             tokenizer.save(folder)

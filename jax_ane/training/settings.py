@@ -17,7 +17,7 @@ _LONGEST_DEFAULT_EXAMPLE = 2048
 _LONGEST_DEFAULT_WARMUP = 100
 _LARGEST_COUNT = 2**31 - 1  # JAX counts steps in int32
 # These decide which weights are trained and what a position in the data means.
-_FIXED_FOR_A_RUN = ("seq_len", "seed", "lora", "lora_alpha", "lora_targets", "compact_vocab", "eval_tokens")
+_FIXED_FOR_A_RUN = ("seq_len", "seed", "lora", "lora_alpha", "lora_targets", "base_bits", "compact_vocab", "eval_tokens")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +38,8 @@ class Settings:
     lora_alpha: float | None = None
     lora_dropout: float = 0.0
     lora_targets: tuple[str, ...] | None = None
+    base_bits: Literal[16, 8, 4] = 16
+    recompute: Literal["auto", "all", "none"] = "auto"
     compact_vocab: bool = False
     save_every: int = 100
     eval_every: int = 100
@@ -58,6 +60,8 @@ class Settings:
         self._require("lora_dropout", 0 <= self.lora_dropout < 1, "at least 0 and below 1")
         for name in ("lora_alpha", "lora_dropout", "lora_targets"):
             self._require(name, bool(self.lora) or not getattr(self, name), "given together with --lora RANK")
+        self._require("base_bits", bool(self.lora) or self.base_bits == 16, "16 without --lora RANK")
+        self._require("base_bits", self.weights == "streamed" or self.base_bits == 16, "16 with --weights baked")
         self._require("weights", not (self.plain and self.weights == "baked"), "streamed with --plain")
 
     def _require(self, name: str, holds: bool, expectation: str) -> None:
@@ -86,6 +90,11 @@ class Settings:
                     "weights, give its folder as --model."
                 )
         return dataclasses.replace(self, **chosen)
+
+    @property
+    def frozen_bits(self) -> int | None:
+        """In how many bits frozen weights are held, or None for float32, which plain JAX and baking start from."""
+        return None if self.plain or self.weights == "baked" else self.base_bits
 
     @property
     def recompiles(self) -> bool:

@@ -93,7 +93,7 @@ def compact(leaf: Any, bits: int) -> Any:
             data, peak = _narrow(values.T if is_transposed else values, bits, is_transposed)
         if peak == 0 or _LEAST_PEAK <= peak <= _LARGEST_PEAK:
             return Compact(_in_surface(data, cpu) if bits == 16 else data)
-    return jax.device_put(np.array(values, order="C"), cpu)
+    return jax.device_put(np.array(values, getattr(leaf, "dtype", None), order="C"), cpu)
 
 
 @functools.partial(jax.jit, static_argnames=("bits", "is_transposed"))

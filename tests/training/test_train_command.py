@@ -51,7 +51,7 @@ def test_lora_trains_only_adapters_and_the_run_loads_merged(train, small_model, 
         Path(name).write_text("\n".join(map(json.dumps, part)))
     assert cli.main(train("--data sums.jsonl --lora 2 --steps 8 --eval-tokens 64 --out run")) == 0
     assert metrics("run", "eval_loss")[0] < metrics("run", "initial_eval_loss")[0] - 0.1
-    assert Path("run/checkpoint.safetensors").stat().st_size < Path("run/frozen.safetensors").stat().st_size / 2
+    assert Path("run/checkpoint.safetensors").stat().st_size < Path("run/base/model.safetensors").stat().st_size / 2
 
     base, tuned = (named_leaves(models.load(source)[1]) for source in (small_model, "run"))
     for name, weights in base.items():

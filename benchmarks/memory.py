@@ -1,0 +1,94 @@
+"""Peak resident memory of `jax-ane train`, loading included, beside the estimate that guards the run.
+
+    python benchmarks/memory.py                                  # every row of docs/memory.md
+    python benchmarks/memory.py llama-1b --seq-len 1024 --lora 8 --recompute none
+
+Further flags go to `jax-ane train`. The Llamas are random bfloat16 checkpoints, which take up to 16 GB in --work.
+"""
+
+import argparse
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ane import models
+from jax_ane.models import huggingface, tensor_files
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+LLAMA = {"vocab_size": 128_256, "n_kv_heads": 8, "context_len": 8192, "rope_base": 5e5}
+SHAPES = {
+    "llama-1b": {"dim": 2048, "hidden_dim": 8192, "n_layers": 16, "n_heads": 32, "head_dim": 64},
+    "llama-3b": {"dim": 3072, "hidden_dim": 8192, "n_layers": 28, "n_heads": 24, "head_dim": 128},
+    "llama-8b": {"dim": 4096, "hidden_dim": 14336, "n_layers": 32, "n_heads": 32, "head_dim": 128},
+}
+ROWS = [
+    (SMOLLM2, 2048, 16),
+    (SMOLLM2, 8192, 16),
+    ("llama-1b", 1024, 16),
+    ("llama-1b", 1024, 4),
+    ("llama-3b", 1024, 16),
+    ("llama-8b", 1024, 4),
+]
+
+
+def random_checkpoint(name: str, work: Path) -> Path:
+    """Writes it once. Its matrices repeat one block of random numbers, which is quicker than drawing them all."""
+    folder, config = work / name, models.Config(**LLAMA, **SHAPES[name], tied_classifier=name != "llama-8b")
+    if (folder / huggingface.CONFIG_FILE).exists():
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    shapes = {at.tensor: at.shape for at in huggingface.places(config, huggingface.architecture_of(config)).values()}
+    rng = np.random.default_rng(0)
+
+    def tensor(name: str) -> np.ndarray:
+        block = 0.02 * rng.standard_normal(100_003) if len(shapes[name]) == 2 else np.ones(1000)
+        return np.resize(block.astype(jnp.bfloat16), shapes[name])
+
+    tensor_files.write(folder / "model.safetensors", shapes, tensor, "bfloat16")
+    models.load_tokenizer(SMOLLM2).save(folder)
+    (folder / huggingface.CONFIG_FILE).write_text(json.dumps(huggingface.describe(config)))
+    return folder
+
+
+def measure(model: str, flags: list[str], work: Path) -> str:
+    source = random_checkpoint(model, work) if model in SHAPES else model
+    with tempfile.TemporaryDirectory(dir=work) as out:
+        command = ["train", "--model", str(source), "--out", out, "--batch", "1", "--steps", "2", *flags]
+        child = subprocess.Popen(
+            [sys.executable, "-m", "jax_ane.cli", *command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        output, (_, status, usage) = child.stdout.read(), os.wait4(child.pid, 0)
+        if status:
+            sys.exit(output)
+        last = json.loads((Path(out) / "metrics.jsonl").read_text().splitlines()[-1])
+    print(output, file=sys.stderr)
+    peak_gb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    estimate = re.search(r"Memory: about ([\d.]+) GB", output)
+    return (
+        f"{model} {' '.join(flags)}: peak {peak_gb:.2f} GB, estimate {float(estimate[1]) if estimate else math.nan} GB, "
+        f"last update {last['seconds']:.1f} s, {usage.ru_utime + usage.ru_stime:.0f} CPU-seconds in all"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", help=f"a preset, a SOURCE, or one of {', '.join(SHAPES)}")
+    parser.add_argument("--work", type=Path, default=Path("build/memory"), help="where checkpoints and runs go")
+    args, flags = parser.parse_known_args()
+    args.work.mkdir(parents=True, exist_ok=True)
+    row_flags = "--lora 8 --recompute all --seq-len {} --base-bits {}"
+    rows = [(args.model, [])] if args.model else [(name, row_flags.format(*row).split()) for name, *row in ROWS]
+    for model, own in rows:
+        print(measure(model, own + flags, args.work), flush=True)
+
+
+if __name__ == "__main__":
+    main()

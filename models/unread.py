@@ -1,0 +1,37 @@
+"""A weight that is still in its file, so that a model can be converted one tensor at a time."""
+
+import dataclasses
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unread:
+    """Stands in for a float32 array. `view()` gives its values in any floating type, and may map a file."""
+
+    shape: tuple[int, ...]
+    view: Callable[[], np.ndarray]
+
+    dtype = np.dtype(np.float32)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """By default in the file's own type."""
+        return copied(self.view(), dtype)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return np.array(self.view()[index], self.dtype)
+
+
+def copied(view: np.ndarray, dtype: Any = None) -> np.ndarray:
+    """Copies the values out of a mapped file, whose pages then stop counting as our memory."""
+    owner: Any = view
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not isinstance(owner, mmap.mmap):
+        return np.asarray(view, dtype)
+    values = np.array(view, dtype)
+    owner.madvise(mmap.MADV_DONTNEED)
+    return values
