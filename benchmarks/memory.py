@@ -8,7 +8,6 @@ Further flags go to `jax-ane train`. The Llamas are random bfloat16 checkpoints,
 
 import argparse
 import json
-import math
 import os
 import re
 import subprocess
@@ -71,9 +70,9 @@ def measure(model: str, flags: list[str], work: Path) -> str:
         last = json.loads((Path(out) / "metrics.jsonl").read_text().splitlines()[-1])
     print(output, file=sys.stderr)
     peak_gb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    estimate = re.search(r"Memory: about ([\d.]+) GB", output)
+    estimate = re.findall(r"Memory: about ([\d.]+) GB", output)[0]
     return (
-        f"{model} {' '.join(flags)}: peak {peak_gb:.2f} GB, estimate {float(estimate[1]) if estimate else math.nan} GB, "
+        f"{model} {' '.join(flags)}: peak {peak_gb:.2f} GB, estimate {estimate} GB, "
         f"last update {last['seconds']:.1f} s, {usage.ru_utime + usage.ru_stime:.0f} CPU-seconds in all"
     )
 

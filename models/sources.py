@@ -6,7 +6,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
-from jax_ane.models import adapter_files, base_files, hub, huggingface, llama2c, llama2c_tokenizer, lora, maderix, storage
+from jax_ane.models import (
+    adapter_files,
+    base_files,
+    hub,
+    huggingface,
+    llama2c,
+    llama2c_tokenizer,
+    lora,
+    maderix,
+    storage,
+)
 from jax_ane.models import tokenizer as tokenizer_files
 from jax_ane.models.config import PRESETS, Config
 from jax_ane.models.files import Source, creating, require_vacant

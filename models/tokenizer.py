@@ -184,7 +184,7 @@ class Tokenizer:
         template = self._templates.get("tool_use", self.chat_template) if tools else self.chat_template
         if template is None:
             raise ValueError(
-                "The tokenizer has no chat template. Use an instruction-tuned model, or train with --chat-template plain."
+                "The tokenizer has no chat template. Use a chat model, or train with --chat-template plain."
             )
         request = {"add_generation_prompt": add_generation_prompt, "tools": tools}
         variables = {**self._special_tokens, **(variables or {}), **request}

@@ -61,8 +61,8 @@ def loss(
 ) -> jax.Array:
     """Returns the mean cross-entropy, in nats, of each token of [B, T + 1] `tokens` given those before it.
 
-    With `recompute`, the gradient keeps only each layer's input, and makes the rest again in the backward pass. A number
-    does that for so many of the first layers. The other arguments are those of `forward`.
+    With `recompute`, the gradient keeps only each layer's input, and makes the rest again in the backward pass. A
+    number does that for so many of the first layers. The other arguments are those of `forward`.
     """
     total, count = loss_sum(config, params, tokens, offload=offload, weight_grads=weight_grads, recompute=recompute)
     return total / count

@@ -35,13 +35,13 @@ def run(mac, script, **settings):
 def test_a_program_takes_the_first_form_that_works(mac):
     script = """
         for faults, form in [
+            ({"refuse_compile": "concat"}, "no concat"),  # First: the system keeps a test that has once compiled.
             ({"refuse_compile": "dialect_1.3"}, "the 1.0 dialect"),
             ({}, "separate inputs"),
             ({"swap_inputs": 1}, "one packed input"),
             ({"zeros": "several_outputs"}, "one packed input"),
             ({"refuse_evaluate": "several_inputs"}, "one packed input"),
             ({"refuse_load": "dialect_1.3,several_inputs"}, "one packed input, the 1.0 dialect"),
-            ({"refuse_compile": "concat"}, "no concat"),
             ({"refuse_load": "over_30"}, "large pieces"),
             ({"refuse_load": "over_8"}, "small pieces"),
         ]:
@@ -87,7 +87,7 @@ def test_failures_end_in_right_results_or_a_clear_error(mac):
             ({"raise_load": "1-"}, "NSInternalInconsistencyException"),
             ({"fail_evaluate": "1-"}, "injected fail_evaluate"),
             ({"zeros": "any"}, "all zeros"),
-            ({"secretly_wider_rows": 1}, "differs from the emulator's"),
+            ({"secretly_wider_rows": 1}, "was not written"),
         ]:
             product = new_product()
             with scene(**faults) as seen, fails(cause) as error:

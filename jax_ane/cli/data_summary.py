@@ -45,7 +45,8 @@ def histogram(lengths: np.ndarray) -> Iterator[str]:
     counts = np.bincount((lengths - shortest) // width)
     for number, examples in enumerate(counts):
         bar = "#" * int(np.ceil(_BAR_WIDTH * examples / counts.max()))
-        yield f"{shortest + number * width:>7,} to {shortest + (number + 1) * width - 1:<7,} {examples:>7,} {bar}".rstrip()
+        first = shortest + number * width
+        yield f"{first:>7,} to {first + width - 1:<7,} {examples:>7,} {bar}".rstrip()
 
 
 def count(number: int, one: str, several: str = "") -> str:

@@ -85,7 +85,9 @@ class Speaker:
         from jax_ane import models
 
         args, tokenizer = self._args, self.tokenizer
-        config, params = models.load(args.model, args.adapter, bits=None if args.plain or args.weights == "baked" else 16)
+        config, params = models.load(
+            args.model, args.adapter, bits=None if args.plain or args.weights == "baked" else 16
+        )
         params = jax.device_put(params, jax.devices("cpu")[0])
 
         def speak(prompt: list[int], turn: int) -> Iterator[str]:

@@ -148,8 +148,8 @@ class Examples:
         while spare and tokens > 0:
             start -= 1
             while self.continues is not None and self.continues[start]:
-                tokens, start = tokens - np.count_nonzero(self._row(start)[1][1:]), start - 1
-            tokens, spare = tokens - np.count_nonzero(self._row(start)[1][1:]), spare - 1
+                tokens, start = tokens - int(self._row(start)[1][1:].sum()), start - 1
+            tokens, spare = tokens - int(self._row(start)[1][1:].sum()), spare - 1
         return self.split_at(start)
 
     def split_at(self, row: int) -> tuple["Examples", "Examples | None"]:

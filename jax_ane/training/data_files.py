@@ -189,7 +189,7 @@ def _read_examples(
     lengths, totals, first_places = array.array("q"), collections.Counter[str](), dict[str, str]()
 
     def encoded() -> Iterator[list[Row]]:
-        for path, (place, record) in ((path, item) for path in paths for item in _records(path, notice)):
+        for path, (place, record) in ((file, item) for file in paths for item in _records(file, notice)):
             with records.at(path, place):
                 if isinstance(example := schemas.parse(record), schemas.Document):
                     raise ValueError('it has "text", but the records before it have prompts or messages. Use one kind.')

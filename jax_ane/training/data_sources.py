@@ -23,7 +23,8 @@ TOKEN_SUFFIXES = (".bin", ".npy")
 # llama2.c's shards of TinyStories, in Llama 2's tokens. maderix/ANE trains on the same archive.
 _TINYSTORIES_REPO, _TINYSTORIES_ARCHIVE = "enio/TinyStories", "tok32000/TinyStories_tok32000.tar.gz"
 _TEXT_SUFFIXES = (*records.SUFFIXES, ".txt")
-_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "license.txt", "readme.txt")
+_NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "license.txt", "readme.txt"}
+_NOT_DATA |= {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
 _SPLITS = {"train": "train(?:ing)?", "valid": "valid(?:ation)?|val|dev|eval", "test": "test(?:ing)?"}
 _SPLIT = re.compile(f"(?<![a-z])(?:{'|'.join(f'(?P<{name}>{words})' for name, words in _SPLITS.items())})(?![a-z])")
 _SHARD_NUMBER = re.compile(r"[-_./]?\d+(?:-of-\d+(?:-[0-9a-f]+)?)?(?=(?:\.[a-z]+)+$)")

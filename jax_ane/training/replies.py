@@ -2,7 +2,6 @@
 
 import datetime
 import itertools
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -159,4 +158,6 @@ def _reasoning(message: Message) -> str:
 
 def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
     """Returns the length of the start that they have in common."""
-    return len(first) if second[: len(first)] == first else len(os.path.commonprefix([first, second]))  # type: ignore[type-var]
+    if second[: len(first)] == first:
+        return len(first)
+    return next((i for i, (a, b) in enumerate(zip(first, second)) if a != b), len(second))

@@ -104,9 +104,9 @@ def read_checkpoint(folder: Path, layout: Layout, settings: Settings) -> Checkpo
 
 def first_update_date(folder: Path) -> str | None:
     """Returns when the run's first update ended, in ISO 8601, if its metrics tell."""
-    with contextlib.suppress(OSError, LookupError, OverflowError, TypeError, ValueError):
-        with (folder / METRICS_FILE).open("rb") as file:
-            return datetime.datetime.fromtimestamp(json.loads(file.readline())["time"]).isoformat(timespec="seconds")
+    unreadable = contextlib.suppress(OSError, LookupError, OverflowError, TypeError, ValueError)
+    with unreadable, (folder / METRICS_FILE).open("rb") as file:
+        return datetime.datetime.fromtimestamp(json.loads(file.readline())["time"]).isoformat(timespec="seconds")
     return None
 
 

@@ -9,10 +9,8 @@ Message = dict[str, Any]
 KINDS = '"messages", "conversations", "prompt" and "completion", "instruction" and "output", or "text"'
 # In the order in which they decide what a record is.
 LEADING_KEYS = ("messages", "completion", "text", "conversations", "conversation", "instruction", "answer", "prompt")
-KEYS = frozenset(
-    [*LEADING_KEYS, "input", "context", "output", "response", "question", "system", "history", "tools"]
-    + ["chat_template_kwargs"]
-)
+_OTHER_KEYS = ("input", "context", "output", "response", "question", "system", "history", "tools")
+KEYS = frozenset([*LEADING_KEYS, *_OTHER_KEYS, "chat_template_kwargs"])
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _OTHER_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
@@ -29,7 +27,7 @@ class Pair(NamedTuple):
 
 
 class Chat(NamedTuple):
-    """Messages as templates expect them. `replies` are the indices of those to learn; `variables` go to the template."""
+    """Messages as templates expect them. `replies` index those to learn; `variables` go to the template."""
 
     messages: list[Message]
     replies: list[int]
@@ -42,7 +40,7 @@ def is_known(keys: Collection[str]) -> bool:
 
 
 def parse(record: Any) -> Document | Pair | Chat:
-    """Raises ValueError, with a clause that starts in lower case, for a record that cannot be trained as it is meant."""
+    """Raises ValueError, with a clause in lower case, for a record that cannot be trained as it is meant."""
     if not isinstance(record, dict):
         raise ValueError(f"each record must be a JSON object with {KINDS}.")
     fields = _tidy(record)

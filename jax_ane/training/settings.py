@@ -17,7 +17,16 @@ _LONGEST_DEFAULT_EXAMPLE = 2048
 _LONGEST_DEFAULT_WARMUP = 100
 _LARGEST_COUNT = 2**31 - 1  # JAX counts steps in int32
 # These decide which weights are trained and what a position in the data means.
-_FIXED_FOR_A_RUN = ("seq_len", "seed", "lora", "lora_alpha", "lora_targets", "base_bits", "compact_vocab", "eval_tokens")
+_FIXED_FOR_A_RUN = (
+    "seq_len",
+    "seed",
+    "lora",
+    "lora_alpha",
+    "lora_targets",
+    "base_bits",
+    "compact_vocab",
+    "eval_tokens",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

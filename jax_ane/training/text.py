@@ -28,7 +28,7 @@ def document_ids(text: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
 
 def opening(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     """Returns the start token, unless the model has none or `ids` start with it."""
-    return [] if tokenizer.bos_id in (None, *ids[:1]) else [tokenizer.bos_id]
+    return [] if tokenizer.bos_id is None or tokenizer.bos_id in ids[:1] else [tokenizer.bos_id]
 
 
 def closing(tokenizer: Tokenizer, text: str) -> list[int]:

@@ -54,7 +54,9 @@ def test_a_frozen_model_generates_and_saves_like_its_values(folder, tmp_path):
     models.save(tmp_path / "saved", CONFIG, base)
     saved = models.load(tmp_path / "saved")[1]
     for offload in (True, False):
-        ours, theirs = (models.generate(CONFIG, w, [1, 70, 149], 6, temperature=0, offload=offload) for w in (base, saved))
+        ours, theirs = (
+            models.generate(CONFIG, w, [1, 70, 149], 6, temperature=0, offload=offload) for w in (base, saved)
+        )
         assert list(ours) == list(theirs)
 
 

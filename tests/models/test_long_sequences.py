@@ -45,7 +45,8 @@ def test_spans_cover_what_each_query_sees_in_few_shapes(length, window):
 
 
 @pytest.mark.parametrize(
-    ("length", "window"), [(300, None), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(600, 100), (1600, 400)])]
+    ("length", "window"),
+    [(300, None), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(600, 100), (1600, 400)])],
 )
 def test_blocks_and_chunks_compute_the_whole(length, window, monkeypatch):
     monkeypatch.setattr(classifier, "_LOGITS_IN_A_CHUNK", 1)

@@ -100,7 +100,9 @@ def test_the_manifest_cannot_name_files_elsewhere(original):
 
 
 @pytest.mark.slow
-def test_a_quantized_run_resumes_to_the_same_bits_and_its_folder_is_the_model_that_it_trained(train, book, metrics, capsys):
+def test_a_quantized_run_resumes_to_the_same_bits_and_its_folder_is_the_model_that_it_trained(
+    train, book, metrics, capsys
+):
     flags = "--lora 2 --base-bits 4 --steps 4 --eval-tokens 96 --sample-tokens 2"
     assert cli.main(train(f"{flags} --recompute none --out whole")) == 0
     assert cli.main(train(f"{flags} --recompute all --out run --stop-after 2")) == 0

@@ -99,7 +99,7 @@ def test_ten_times_the_text_is_ten_times_the_work_in_the_same_memory(book, monke
     monkeypatch.setattr(text, "_PIECE_CHARS", 2**12)
     lengths, encode, work, peaks = [], BYTES.encode, [], []
     monkeypatch.setattr(BYTES, "encode", lambda piece: lengths.append(len(piece)) or encode(piece))
-    for copies in (2, 20):
+    for copies in (4, 40):
         Path("long.txt").write_bytes(copies * book.read_bytes())
         lengths.clear()
         tracemalloc.start()

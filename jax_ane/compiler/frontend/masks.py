@@ -181,9 +181,16 @@ def find_floors(function: Function) -> dict[Expr, Rewrite]:
             elif x not in computed and call.results[0] in computed:
                 while x.op in LAYOUT and x.operands[0] in logits:
                     x = x.operands[0]
-                if x.op != ON_HOST:
+                if x.op != ON_HOST and not _is_given_in_half(x):
                     floors[x] = functools.partial(_floored, x)
     return floors
+
+
+def _is_given_in_half(x: Expr) -> bool:
+    """Such an array may lie in a surface already, and a floor would copy it."""
+    while x.op in LAYOUT or is_cast(x):
+        x = x.operands[0]
+    return x.call is None and x.aval.dtype == jnp.float16
 
 
 def _floor_like(x: Expr, values: Values) -> Any:
