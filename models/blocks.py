@@ -192,11 +192,15 @@ def logits(config: Config, w: Params, h: jax.Array) -> jax.Array:
     return capped(jnp.einsum("btd,vd->btv", h, jnp.asarray(w["rows"])), config.logit_cap)
 
 
-def softmax_terms(config: Config, w: Params, h: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each token's largest logit, and the sum of exponentials after that is subtracted. Both are [B, T]."""
+def softmax_terms(config: Config, w: Params, h: jax.Array) -> tuple[jax.Array, ...]:
+    """Each token's largest logit, the sum of exponentials after that is subtracted, and that sum over itself.
+
+    All are [B, T]. Only the last has a gradient, and the device sees each row of the logits' add up to it.
+    """
     scores = logits(config, w, h)
     top = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
-    return top[..., 0], jnp.exp(scores - top).sum(-1)
+    total = jnp.exp(scores - top).sum(-1)
+    return top[..., 0], jax.lax.stop_gradient(total), total / jax.lax.stop_gradient(total)
 
 
 def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:

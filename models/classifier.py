@@ -43,5 +43,5 @@ def _chunk_by_chunk(terms: Callable[[jax.Array], Any], h: jax.Array, vocab_size:
 
 
 def _of_all_pieces(softmax_terms: Callable[..., Any], rows: Any, h: jax.Array) -> tuple[jax.Array, jax.Array]:
-    tops, totals = map(jnp.stack, zip(*(softmax_terms({"rows": piece}, h) for _, piece in pieces(rows))))
-    return tops.max(0), jnp.sum(totals * jnp.exp(tops - tops.max(0)), 0)
+    tops, totals, ones = map(jnp.stack, zip(*(softmax_terms({"rows": piece}, h) for _, piece in pieces(rows))))
+    return tops.max(0), jnp.sum(totals * ones * jnp.exp(tops - tops.max(0)), 0)

@@ -36,9 +36,10 @@ def new_product(scale=1.0):
 
 
 def new_step():
-    """The same for a forward and a backward program with taps, multipliers and peaks, inside one jitted call."""
+    """The same for a forward and a backward program with taps, multipliers and a join, inside one jitted call."""
     x, gate, up, down, dy = _random((rows := next(_rows) + 2, 33), (33, 20), (33, 20), (20, 7), (rows, 7))
-    kernel = ane.kernel(lambda w, x: ((x @ w[0]) * (x @ w[1])) @ w[2])
+    joined = lambda a, b: jax.numpy.concatenate([a[:2] * b[:2], a[2:] * b[2:]])
+    kernel = ane.kernel(lambda w, x: joined(x @ w[0], x @ w[1]) @ w[2])
     step = jax.jit(lambda w, x: (lambda y, back: (y, back(dy)))(*jax.vjp(kernel, w, x)))
     a, b = x @ gate, x @ up
     da, db = dy @ down.T * b, dy @ down.T * a

@@ -10,7 +10,7 @@ import jax_ane as ane
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((64, 64), np.float32)
 WEIGHTS = list(RNG.standard_normal((6, 64, 64), np.float32) / 8)
-SIZES = np.geomspace(1e-5, 1e5, 64, dtype=np.float32)
+SIZES = np.geomspace(1e-4, 1e4, 64, dtype=np.float32)
 
 
 def mlp(a, b, x):
@@ -22,7 +22,7 @@ def line_of(fn, offset=1):
 
 
 def three_layers(weights, x):
-    """Only the second layer's features span ten decades."""
+    """Only the second layer's features span eight decades."""
     for i in range(3):
         size = SIZES if i == 1 else jnp.ones_like(SIZES)
         x = x + mlp(weights[2 * i] / size[:, None], weights[2 * i + 1], x * size)

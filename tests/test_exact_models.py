@@ -31,7 +31,6 @@ def measured(script, *arguments, **env):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-@pytest.mark.xfail(reason="exponents leave some small products too few of the accumulator's bits")
 @pytest.mark.parametrize("arithmetic", ["exact", "zero-overflow"])
 def test_a_product_is_as_good_at_every_size(arithmetic):
     script = """

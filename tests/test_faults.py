@@ -35,8 +35,8 @@ def run(mac, script, **settings):
 def test_a_program_takes_the_first_form_that_works(mac):
     script = """
         for faults, form in [
-            ({"refuse_compile": "concat"}, "no concat"),  # First: the system keeps a test that has once compiled.
             ({"refuse_compile": "dialect_1.3"}, "the 1.0 dialect"),
+            ({"refuse_compile": "concat"}, "no concat"),  # Early: the system keeps a test that has once compiled.
             ({}, "separate inputs"),
             ({"swap_inputs": 1}, "one packed input"),
             ({"zeros": "several_outputs"}, "one packed input"),

@@ -45,6 +45,28 @@ def between(activation):
     return lambda p, x, *more: activation(x @ p["a"], *more) @ p["b"]
 
 
+# Functions outside their middle.
+
+TAILS = {
+    "exp": lambda h: jnp.exp(h - 20),
+    "sigmoid": lambda h: jax.nn.sigmoid(h - 16),
+    "saturated sigmoid": lambda h: 1 - jax.nn.sigmoid(h + 12),
+    "tanh": lambda h: jnp.tanh(1e-6 * h),
+    "softplus": lambda h: jax.nn.softplus(h - 14),
+    "log_sigmoid": lambda h: jax.nn.log_sigmoid(h + 14),
+    "gelu": lambda h: jax.nn.gelu(h / 4 - 4),
+    "exact gelu": lambda h: jax.nn.gelu(h / 4 - 4.5, approximate=False),
+    "silu": lambda h: jax.nn.silu(h - 14),
+    "expm1": lambda h: jnp.expm1(1e-6 * h),
+    "log1p": lambda h: jnp.log1p(1e-6 * h),
+}
+
+
+@pytest.mark.parametrize("name", TAILS)
+def test_a_function_is_accurate_relative_to_its_small_results(name):
+    check(between(TAILS[name]), X, tolerance=1e-2, dispatches=2)
+
+
 # Masks.
 
 MASKS = {

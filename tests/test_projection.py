@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_ane as ane
+from jax_ane import models
 from jax_ane.compiler.ir.rates import RATES
 from jax_ane.compiler.ir.work import Work
 from jax_ane.inspection import projection
@@ -31,6 +32,34 @@ def test_the_counts_are_those_of_the_mil_text():
         assert program.work.surface_bytes == sum(math.prod(s[:-1]) * math.ceil(s[-1] / 32) * 64 for s in shapes)
     assert report.work.flop == report.device_flop and report.passes > 0
     assert f"{report.pass_bytes:,}" in str(report) and "published runs" in str(report)
+
+
+def stories110m(length=256, through_offload=False, **options):
+    config = models.preset("stories110m")
+    loss = lambda p, t: models.loss(config, p, t, offload=not through_offload, **options)
+    tokens = jax.ShapeDtypeStruct((1024 // length, length + 1), "int32")
+    return ane.explain(jax.grad(ane.offload(loss) if through_offload else loss), models.param_shapes(config), tokens)
+
+
+@pytest.mark.parametrize(
+    ("options", "pass_mb", "ms"),
+    [
+        ({}, 6000, 94),
+        pytest.param({"weight_grads": "ane"}, 6600, 112, marks=pytest.mark.slow),
+        pytest.param({"through_offload": True}, 5450, 90, marks=pytest.mark.slow),
+    ],
+)
+def test_the_programs_stay_lean(options, pass_mb, ms):
+    report = stories110m(**options)
+    assert report.pass_bytes <= pass_mb * 1e6 and report.projected_ms["m4"] <= ms
+    assert report.dispatches == 50 and report.device_flop >= 482e9
+
+
+@pytest.mark.slow
+def test_long_sequences_skip_most_products_above_the_diagonal():
+    attention_flop = lambda length: 12 * 6 * 2 * 1024 * length * 768
+    rest = stories110m().device_flop - attention_flop(256)
+    assert stories110m(1024).device_flop - rest <= 0.63 * attention_flop(1024)
 
 
 def test_a_pass_costs_time():

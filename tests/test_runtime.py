@@ -59,7 +59,9 @@ class HalfProduct:
 
         def value(rule, gain, operands, variables, steered_by):
             fields = {"operands": operands, "exponent": exponent(*variables), "variable": steered_by}
-            return plan.RangeValue(rule=plan.Rule[rule], peak=gain, rms=gain, **fields)
+            return plan.RangeValue(
+                rule=plan.Rule[rule], peak=gain, rms=gain, bound=gain, strides=[0, 0], is_proven=False, **fields
+            )
 
         m, k, n = self.m, self.k, self.n
         # Slots: 0 x, 1 w, 2 y, 3 dy, 4 dx, and a scalar and a peak for each phase.
@@ -73,8 +75,10 @@ class HalfProduct:
             value("CONTRACTION", self.gain, [4, 1], [2, 1], 2),  # dy @ w.T
             value("SCALED", 0.5, [5], [2, 1], 2),  # dx
         ]
-        variables = [plan.RangeVariable(preferred=exponent(), is_cotangent=i == 2) for i in range(3)]
-        phase = functools.partial(plan.Phase, zeros=[], scalars=[plan.Scalar(coefficient=0.5, exponent=exponent())])
+        variables = [plan.RangeVariable(preferred=exponent(), is_cotangent=i == 2, is_centered=False) for i in range(3)]
+        phase = functools.partial(
+            plan.Phase, zeros=[], scalars=[plan.Scalar(coefficient=0.5, exponent=exponent(), is_linear=False)]
+        )
         forward = phase(
             inputs=[0, 1, 5],
             outputs=[6, 2],

@@ -130,6 +130,9 @@ Plan ParsePlan(std::string_view text) {
     const bool rescales =
         value.rule == RangeValue::Rule::kRescaled || value.rule == RangeValue::Rule::kSaturated;
     Require(!rescales || value.operands.size() == 1, "a rescaled value needs one operand");
+    const bool contracts = value.rule == RangeValue::Rule::kContraction;
+    Require(!contracts || (value.operands.size() == 2 && value.strides.size() == 2),
+            "a contraction needs two operands");
     CheckExponent(plan, value.exponent);
   }
   for (const RangeVariable& variable : plan.variables) CheckExponent(plan, variable.preferred);

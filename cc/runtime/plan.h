@@ -46,28 +46,37 @@ struct Exponent {
   ANE_FIELDS(constant, terms)
 };
 
-// How a value's magnitude is estimated from those of its operands.
+// How a value's size follows from those of its operands.
 ANE_ENUM(RangeRule,
-         kObserved,  // Measured by the host while staging.
-         kFixed,     // About `peak` and `rms`.
-         kScaled,    // The operand's times `peak` and `rms`.
+         kObserved,     // Measured by the host while staging.
+         kFixed,        // About `peak` and `rms`, and at most `bound`.
+         kExponential,  // Likewise, but it may prove far smaller, and is never quite zero.
+         kCapped,       // Like a small operand, and otherwise as for kFixed.
+         kScaled,       // The operand's times `peak`, `rms` and `bound`.
          kSum,
+         kChoice,       // Each element is one of an operand's.
          kProduct,      // Elementwise.
          kContraction,  // Sums of `rms * rms` products.
          kPower,        // The operand to the power of `peak`.
-         kRescaled,  // The operand at another exponent. Nobody watches it: its peak follows from the operand's.
-         kSaturated  // Likewise, for a function that takes infinity to its limit.
+         kRescaled,     // The operand at another exponent.
+         kSaturated     // Likewise, for a function that takes infinity to its limit.
 )
 
 // A tensor of the kernel, as far as its float16 range is concerned.
 struct RangeValue {
   using Rule = RangeRule;
+  static constexpr int64_t kAddsUpToOne = -1;
   Rule rule;
   double peak, rms;
+  double bound;  // Negative if there is none.
   std::vector<int> operands;
+  // Of a contraction: how far apart each operand's summed elements lie in its staged buffer. Zero if that is
+  // unknown, and kAddsUpToOne for probabilities.
+  std::vector<int64_t> strides;
   Exponent exponent;
-  int variable;  // The variable that is chosen to keep this value in range, or -1.
-  ANE_FIELDS(rule, peak, rms, operands, exponent, variable)
+  int variable;    // The variable that is chosen to keep this value in range, or -1.
+  bool is_proven;  // Whether it could overflow, and only its bound will show that it has not.
+  ANE_FIELDS(rule, peak, rms, bound, operands, strides, exponent, variable, is_proven)
 };
 
 struct RangeVariable {
@@ -75,14 +84,17 @@ struct RangeVariable {
   Exponent preferred;
   // Whether it scales cotangents, which are kept near the top of the range.
   bool is_cotangent;
-  ANE_FIELDS(preferred, is_cotangent)
+  // Whether another value is scaled by its inverse, so that an rms of one suits both best.
+  bool is_centered;
+  ANE_FIELDS(preferred, is_cotangent, is_centered)
 };
 
-// A multiplier that the program reads as an input: `coefficient * 2^exponent`.
+// A number that the program reads as an input: `coefficient * 2^exponent`, or `coefficient * exponent`.
 struct Scalar {
   double coefficient;
   Exponent exponent;
-  ANE_FIELDS(coefficient, exponent)
+  bool is_linear;
+  ANE_FIELDS(coefficient, exponent, is_linear)
 };
 
 // One program and its traffic. Slots that the backward phase reads and does not fill come from the forward
@@ -128,8 +140,8 @@ struct Staging {
   ANE_FIELDS(layout)
 };
 
-// These throw std::invalid_argument for an index that is out of range, a shape that is absurd, or a window that
-// does not fit its slot.
+// These throw std::invalid_argument for an index that is out of range, a shape that is absurd, or a window
+// that does not fit its slot.
 Plan ParsePlan(std::string_view text);
 Layout ParseLayout(std::string_view staging);
 Layout LayoutOf(const Plan& plan, const Transfer& transfer);

@@ -5,36 +5,39 @@
 #include <limits>
 #include <map>
 
-#include "base/half.h"
-
 namespace ane {
 namespace {
 
 using Rule = RangeValue::Rule;
 
-// The binades in which the peaks under one variable should lie, and the steps in which they are moved there.
-struct Comfort {
-  int low, high, step;
-  int retry_below;  // A measured peak below this has lost too many small elements to underflow.
-};
+// What a bound may reach, as stored. The rest of float16's range, and of the accumulator's, is left to
+// rounding.
+constexpr double kElementLimit = 63'000, kSumLimit = 31'500;
+// What an estimated peak may reach. Above 4094, products with int8 weights overflow on some chips.
+constexpr double kEstimateLimit = 4000;
 
-// Forward values move only when they must. Ordinary calls then use the same exponents whatever their data, so
-// that one row's bits do not depend on the other rows.
-constexpr Comfort kForward = {-4, 12, 4, -7};
-// Cotangents have long tails, and some chips flush subnormals inside a product.
-constexpr Comfort kCotangentProduct = {11, 12, 1, 1};
-// Elsewhere subnormals are kept, and room for a wrong estimate is worth more.
-constexpr Comfort kCotangent = {9, 10, 1, -4};
+// The least stored rms that keeps a value's digits. A contraction's is that of its terms, each of which the
+// accumulator rounds to a multiple of 2^-16.
+struct Floors {
+  double element, term;
+};
+constexpr Floors kForward = {0x1p-4, 0x1p-5};
+constexpr Floors kCotangent = {0x1p-3, 0x1p-3};  // Cotangents differ more from row to row.
+constexpr double kComfort = 16;  // How far above its floor a forward value goes if it safely can.
+
+constexpr double kLikelyExcess =
+    8;  // By which a peak may pass its estimate, and the bounds after it still fit.
+constexpr double kTotalSpare = 2;  // Binades.
 
 constexpr int kMaxAttempts = 12;
 constexpr int kMaxRefinements = 3;  // Attempts after which an underflow is no reason to try again.
+constexpr int kLeastGain = 3;       // Binades. Fewer are not worth another attempt.
 constexpr int kOverflowGuess =
     1 << 17;  // The supposed stored peak after a first overflow. It doubles each time.
-constexpr int64_t kMaxExponent = 1 << 16;  // Beyond any magnitude, and safe to compute with in an int.
+constexpr double kUnderflowGuess = 0x1p-24;  // That of an exponential that came out as zero.
+constexpr int64_t kMaxExponent = 1 << 16;    // Beyond any magnitude, and safe to compute with in an int.
 constexpr int kTopBinade = 15;
 constexpr int kLeastUsefulBinade = -15;  // A peak here still has nine bits.
-
-int FloorDivide(double a, int b) { return static_cast<int>(std::floor(a / b)); }
 
 int FactorOf(const Exponent& exponent, int variable) {
   for (const auto& term : exponent.terms) {
@@ -43,51 +46,45 @@ int FactorOf(const Exponent& exponent, int variable) {
   return 0;
 }
 
+bool IsRescaling(const RangeValue& value) {
+  return value.rule == Rule::kRescaled || value.rule == Rule::kSaturated;
+}
+
 // A constant that underflows beside the values that it is added to does no harm.
 bool IsConstant(const Plan& plan, const RangeValue& value) {
-  if (value.rule == Rule::kRescaled) return IsConstant(plan, plan.values[value.operands.front()]);
+  if (IsRescaling(value)) return IsConstant(plan, plan.values[value.operands.front()]);
   return value.rule == Rule::kFixed && value.operands.empty();
 }
 
-Comfort ComfortOf(const Plan& plan, int variable) {
-  if (variable < 0 || !plan.variables[variable].is_cotangent) return kForward;
-  const auto is_product = [&](const RangeValue& x) {
-    return x.variable == variable && x.rule == Rule::kContraction;
-  };
-  return std::ranges::any_of(plan.values, is_product) ? kCotangentProduct : kCotangent;
+// Whether its elements are long sums, inside which an overflow may vanish.
+bool Accumulates(const RangeValue& value) {
+  return value.rule == Rule::kContraction || (value.rule == Rule::kScaled && value.bound > 1);
 }
 
-// Treats the operands as independent, with a few large elements each.
-Magnitude Apply(const RangeValue& value, const std::vector<Magnitude>& known) {
-  if (value.operands.empty()) return {value.peak, value.rms};
-  const Magnitude a = known[value.operands.front()], b = known[value.operands.back()];
-  const double crossed = std::max(a.peak * b.rms, a.rms * b.peak);
-  switch (value.rule) {
-    case Rule::kRescaled:
-    case Rule::kSaturated:
-    case Rule::kScaled:
-      return {a.peak * value.peak, a.rms * value.rms};
-    case Rule::kSum: {
-      Magnitude sum;
-      for (int operand : value.operands) {
-        sum = {std::hypot(sum.peak, known[operand].peak), std::hypot(sum.rms, known[operand].rms)};
-      }
-      return sum;
-    }
-    case Rule::kProduct:
-      return {std::sqrt(crossed * a.peak * b.peak), a.rms * b.rms};
-    case Rule::kContraction:
-      return {std::max(value.peak * std::min(a.peak * b.rms, a.rms * b.peak),
-                       std::sqrt(crossed * a.peak * b.peak)),
-              value.rms * a.rms * b.rms};
-    case Rule::kPower:
-      if (a.rms == 0) return {};
-      return {value.peak > 0 ? std::pow(a.peak, value.peak) : 4 * std::pow(a.rms, value.peak),
-              std::pow(a.rms, value.peak)};
-    default:
-      return {value.peak, value.rms};
-  }
+double LimitOf(const RangeValue& value) { return Accumulates(value) ? kSumLimit : kElementLimit; }
+
+// A measured peak below this, as stored, has lost too many digits.
+double LeastPeak(const RangeValue& value) {
+  if (value.rule == Rule::kContraction) return value.rms * kForward.term;
+  return value.rule == Rule::kExponential ? kForward.element : kForward.element / 8;
 }
+
+// What the values under one variable ask of it, in steps from its present value. A step up shrinks what is
+// stored.
+struct Demands {
+  static constexpr double kAny = std::numeric_limits<double>::infinity();
+  // In falling order of importance.
+  double to_fit = -kAny;
+  double to_keep_digits = kAny;
+  double to_be_sure = -kAny;
+  double for_comfort = 0;
+
+  int Steps() const {
+    const double steps = std::max(to_fit, std::min(to_keep_digits, std::max(to_be_sure, for_comfort)));
+    return std::isfinite(steps) ? static_cast<int>(std::clamp<double>(steps, -kMaxExponent, kMaxExponent))
+                                : 0;
+  }
+};
 
 }  // namespace
 
@@ -102,8 +99,9 @@ int WeightExponent(Magnitude magnitude) {
 Ranges::Ranges(const Plan& plan)
     : plan_(&plan),
       variables_(plan.variables.size()),
-      magnitudes_(plan.values.size()),
-      measured_peaks_(plan.values.size(), -1) {}
+      sizes_(plan.values.size()),
+      measured_peaks_(plan.values.size(), -1),
+      is_reported_(plan.values.size()) {}
 
 void Ranges::ObserveWeight(int value, Magnitude magnitude) {
   ObserveOperand(value, magnitude);
@@ -112,7 +110,9 @@ void Ranges::ObserveWeight(int value, Magnitude magnitude) {
   }
 }
 
-void Ranges::ObserveOperand(int value, Magnitude magnitude) { magnitudes_[value] = magnitude; }
+void Ranges::ObserveOperand(int value, Magnitude magnitude) {
+  sizes_[value] = {magnitude, magnitude.peak, magnitude.peak};
+}
 
 int Ranges::Evaluate(const Exponent& exponent) const {
   int64_t sum = exponent.constant;
@@ -122,60 +122,145 @@ int Ranges::Evaluate(const Exponent& exponent) const {
 
 int Ranges::ExponentOf(int value) const { return Evaluate(plan_->values[value].exponent); }
 
+double Ranges::Stored(int value, double real) const { return std::ldexp(real, -ExponentOf(value)); }
+
 double Ranges::ValueOf(const Scalar& scalar) const {
-  return std::ldexp(scalar.coefficient, Evaluate(scalar.exponent));
+  const int exponent = Evaluate(scalar.exponent);
+  return scalar.is_linear ? scalar.coefficient * exponent : std::ldexp(scalar.coefficient, exponent);
 }
 
-void Ranges::Estimate(int value) {
+void Ranges::Update(int value) {
   if (plan_->values[value].rule == Rule::kObserved) return;
-  Magnitude& magnitude = magnitudes_[value] = Apply(plan_->values[value], magnitudes_);
+  Size& size = sizes_[value] = Derive(plan_->values[value], sizes_);
   if (const double peak = measured_peaks_[value]; peak >= 0) {
     // A peak far above its estimate is usually a few outliers, which raise the rms less.
-    const double ratio = magnitude.peak > 0 ? peak / magnitude.peak : 0;
-    magnitude = {peak, ratio > 0 ? magnitude.rms * std::min(ratio, std::sqrt(ratio)) : peak / 4};
+    const double ratio = size.peak > 0 ? peak / size.peak : 0;
+    size = {{peak, ratio > 0 ? size.rms * std::min(ratio, std::sqrt(ratio)) : peak / 4}, peak, peak};
+  } else if (is_reported_[value]) {
+    size.likely = std::min(size.likely, kLikelyExcess * size.peak);
   }
+}
+
+// A watch shows an element's overflow, but not always a partial sum's.
+bool Ranges::NeedsProof(int value) const {
+  const RangeValue& described = plan_->values[value];
+  return described.is_proven && (Accumulates(described) || !is_reported_[value]);
+}
+
+// A few times the largest term that a contraction is known, or expected, to have.
+double Ranges::LargeTerms(const RangeValue& value) const {
+  if (value.rule != Rule::kContraction) return 0;
+  return 2 * sizes_[value.operands.front()].peak * sizes_[value.operands.back()].peak;
+}
+
+// For each value, how many times larger the sums are in which it ends. It needs that many fewer digits.
+std::vector<double> Ranges::Dilutions() const {
+  std::vector<double> dilutions(sizes_.size(), kNoBound);
+  for (const Phase& phase : plan_->phases) {
+    for (const Transfer& result : phase.results) dilutions[result.value] = 1;
+  }
+  for (int i = std::ssize(sizes_) - 1; i >= 0; --i) {
+    const RangeValue& value = plan_->values[i];
+    const bool is_linear = value.rule == Rule::kSum || value.rule == Rule::kContraction || IsRescaling(value);
+    for (int operand : value.operands) {
+      double dilution = 1;
+      if (is_linear && value.variable >= 0 && value.variable == plan_->values[operand].variable) {
+        dilution = dilutions[i];
+        if (value.rule == Rule::kSum && sizes_[operand].rms > 0)
+          dilution *= sizes_[i].rms / sizes_[operand].rms;
+      }
+      dilutions[operand] = std::min(dilutions[operand], std::max(dilution, 1.0));
+    }
+  }
+  return dilutions;
+}
+
+void Ranges::ChooseVariable(int variable, std::span<const double> dilutions) {
+  const RangeVariable& choice = plan_->variables[variable];
+  const Floors floors = choice.is_cotangent ? kCotangent : kForward;
+  variables_[variable] = Evaluate(choice.preferred);
+  Demands demands;
+  if (choice.is_cotangent) demands.for_comfort = -Demands::kAny;
+  if (choice.is_centered) demands.for_comfort = Demands::kAny;
+  for (int i = 0; i < std::ssize(sizes_); ++i) {
+    const RangeValue& value = plan_->values[i];
+    const Size& size = sizes_[i];
+    if (value.variable != variable) continue;
+    const int factor = std::max(1, FactorOf(value.exponent, variable));
+    const auto steps = [&](double real, double stored) {
+      return (std::log2(real / stored) - ExponentOf(i)) / factor;
+    };
+    const auto at_least = [](double& demand, double count) { demand = std::max(demand, std::ceil(count)); };
+    const auto at_most = [](double& demand, double count) { demand = std::min(demand, std::floor(count)); };
+    // The estimate may be zero, where the bound is not.
+    const Size own = value.rule == Rule::kObserved ? size : Derive(value, sizes_);
+    if (NeedsProof(i) && std::isfinite(own.likely))
+      at_least(demands.to_fit, steps(own.likely, LimitOf(value)));
+    if (!std::isnormal(size.peak) || !std::isnormal(size.rms)) continue;
+
+    if (value.rule == Rule::kExponential) {  // It is lifted if it proves small, and never lowered.
+      at_most(demands.to_keep_digits, steps(size.peak, floors.element));
+      continue;
+    }
+    if (value.rule != Rule::kSaturated) {
+      const double by_estimate = steps(size.peak, kEstimateLimit),
+                   by_bound = steps(own.bound, LimitOf(value));
+      at_least(demands.to_fit, Accumulates(value) ? by_estimate : std::min(by_estimate, by_bound));
+      at_least(demands.to_fit, steps(std::min(LargeTerms(value), own.bound), kSumLimit));
+      // The terms of a total are often squares, which have no range to spare.
+      const double spare =
+          value.rule == Rule::kScaled && Accumulates(value) ? kTotalSpare / factor : Demands::kAny;
+      at_least(demands.to_be_sure, std::clamp(by_bound, by_estimate, by_estimate + spare));
+    }
+    if (IsConstant(*plan_, value)) continue;
+    if (value.rule != Rule::kSaturated) {
+      const double floor =
+          (value.rule == Rule::kContraction ? value.rms * floors.term : floors.element) / dilutions[i];
+      at_most(demands.to_keep_digits, steps(size.rms, floor));
+      at_most(demands.for_comfort, steps(size.rms, kComfort * floor));
+    }
+    if (!IsRescaling(value)) continue;
+    // A value that has kept its digits settles for the largest multiplier that float16 holds.
+    const int source = value.operands.front();
+    const std::vector<Exponent::Term>& terms = plan_->values[source].exponent.terms;
+    const bool is_settled = terms.empty() || terms.back().variable < variable;
+    if (is_settled && std::log2(Stored(source, size.peak)) >= kLeastUsefulBinade) {
+      at_least(demands.to_fit, static_cast<double>(ExponentOf(source) - ExponentOf(i) - kTopBinade) / factor);
+    }
+  }
+  variables_[variable] += demands.Steps();
 }
 
 void Ranges::ChooseVariables(const Phase& phase) {
-  for (int i = 0; i < std::ssize(magnitudes_); ++i) Estimate(i);
-  for (int variable : phase.variables) {
-    const RangeVariable& choice = plan_->variables[variable];
-    const Comfort comfort = ComfortOf(*plan_, variable);
-    variables_[variable] = Evaluate(choice.preferred);
-    // Staying below `high` comes first, then reaching `low`, and then moving as little as possible.
-    int least = std::numeric_limits<int>::min(), most = 0;
-    for (size_t i = 0; i < magnitudes_.size(); ++i) {
-      const RangeValue& value = plan_->values[i];
-      if (value.variable != variable || !std::isnormal(magnitudes_[i].peak)) continue;
-      const double binade = std::log2(magnitudes_[i].peak) - Evaluate(value.exponent);
-      const int step = comfort.step * std::max(1, FactorOf(value.exponent, variable));
-      least = std::max(least, -FloorDivide(comfort.high - binade, step));
-      if (IsConstant(*plan_, value)) continue;
-      most = std::min(most, FloorDivide(binade - comfort.low, step));
-      if (value.rule != Rule::kRescaled) continue;
-      // A value that has kept its digits settles for the largest multiplier that float16 holds.
-      const Exponent& source = plan_->values[value.operands.front()].exponent;
-      const int lift = Evaluate(source) - Evaluate(value.exponent);
-      const bool is_settled = source.terms.empty() || source.terms.back().variable < variable;
-      if (is_settled && binade - lift >= kLeastUsefulBinade) {
-        least = std::max(least, -FloorDivide(kTopBinade - lift, step));
-      }
-    }
-    variables_[variable] += comfort.step * std::max(least, most);
-  }
+  for (int i = 0; i < std::ssize(sizes_); ++i) Update(i);
+  const std::vector<double> dilutions = Dilutions();
+  for (int variable : phase.variables) ChooseVariable(variable, dilutions);
 }
 
 void Ranges::Choose(const Phase& phase) {
   attempts_ = 0;
+  for (int value : phase.watched) is_reported_[value] = true;
+  for (const Transfer& result : phase.results) is_reported_[result.value] = true;
   ChooseVariables(phase);
 }
 
-bool Ranges::RescalingFailed(const RangeValue& value, double peak) const {
-  const int exponent = Evaluate(value.exponent);
-  const bool multiplier_fits =
-      ExponentOf(value.operands.front()) - exponent <= kTopBinade || IsConstant(*plan_, value);
-  return peak > 0 &&
-         (!multiplier_fits || (value.rule == Rule::kRescaled && std::ldexp(peak, -exponent) > kHalfMax));
+// Whether the value may have overflowed unseen, given what is known of its operands.
+bool Ranges::HasFailed(int i) const {
+  const RangeValue& value = plan_->values[i];
+  if (value.rule == Rule::kObserved) return false;
+  const double bound = Derive(value, sizes_).bound;
+  if (NeedsProof(i) && Stored(i, bound) > LimitOf(value)) return true;
+  const bool has_multiplier = IsRescaling(value) && !IsConstant(*plan_, value) && bound > 0;
+  return has_multiplier && ExponentOf(value.operands.front()) - ExponentOf(i) > kTopBinade;
+}
+
+// One chip is reported to turn a sum that overflows into zero. Where no bound rules that out, the other sums
+// must be well inside the range, and not all zero.
+bool Ranges::IsSuspect(int i, double stored_peak) const {
+  const RangeValue& value = plan_->values[i];
+  if (value.rule != Rule::kContraction) return false;
+  if (Stored(i, Derive(value, sizes_).bound) <= kSumLimit) return false;
+  return stored_peak == 0 || 2 * stored_peak > kSumLimit || Stored(i, LargeTerms(value)) > 2 * kSumLimit;
 }
 
 Ranges::Verdict Ranges::Review(const Phase& phase, std::span<const Peak> peaks) {
@@ -185,35 +270,39 @@ Ranges::Verdict Ranges::Review(const Phase& phase, std::span<const Peak> peaks) 
   Ranges next = *this;
   ++next.attempts_;
   // Whatever was computed from an overflowed value says nothing.
-  std::vector<bool> spoilt(magnitudes_.size());
-  std::vector<int> underflowed;
-  bool overflowed = false;
+  std::vector<bool> spoilt(sizes_.size());
+  std::vector<int> too_low, suspects;
   // Values are numbered in the order of evaluation, and the backward phase's have not been computed yet.
   for (int i = 0; i < phase.end_value; ++i) {
     const RangeValue& value = plan_->values[i];
-    spoilt[i] = std::ranges::any_of(value.operands, [&](int operand) { return spoilt[operand]; });
-    if (spoilt[i]) continue;
+    spoilt[i] = std::ranges::any_of(value.operands, [&](int operand) { return spoilt[operand]; }) ||
+                next.HasFailed(i);
     const auto found = stored.find(i);
-    if (found != stored.end() && value.rule != Rule::kObserved) {
-      spoilt[i] = std::isinf(found->second);
-      next.measured_peaks_[i] =
-          std::ldexp(spoilt[i] ? kOverflowGuess << attempts_ : found->second, ExponentOf(i));
-      if (found->second > 0 && std::log2(found->second) < ComfortOf(*plan_, value.variable).retry_below) {
-        underflowed.push_back(i);
+    if (!spoilt[i] && found != stored.end() && value.rule != Rule::kObserved) {
+      double peak = found->second;
+      if ((spoilt[i] = std::isinf(peak))) {
+        peak = kOverflowGuess << attempts_;
+      } else if (next.IsSuspect(i, peak)) {
+        suspects.push_back(i);
+        spoilt[i] = value.variable < 0;  // No other attempt could clear it.
+        if (peak == 0) peak = kOverflowGuess << attempts_;
+      } else if (value.rule == Rule::kExponential) {
+        peak = std::max(peak, kUnderflowGuess);
       }
+      if (peak > 0 && peak < LeastPeak(value)) too_low.push_back(i);
+      next.measured_peaks_[i] = std::ldexp(peak, ExponentOf(i));
     }
-    next.Estimate(i);
-    if (value.rule == Rule::kRescaled || value.rule == Rule::kSaturated) {
-      spoilt[i] = RescalingFailed(value, next.magnitudes_[i].peak);
-    }
-    overflowed |= spoilt[i];
+    next.Update(i);
   }
-  if (overflowed || (!underflowed.empty() && attempts_ < kMaxRefinements)) {
+
+  const bool overflowed = std::ranges::count(spoilt, true) > 0, may_refine = attempts_ < kMaxRefinements;
+  if (overflowed || (may_refine && !(too_low.empty() && suspects.empty()))) {
     next.ChooseVariables(phase);
-    const auto gains = [&](int value) { return next.ExponentOf(value) <= ExponentOf(value) - 4; };
     if (overflowed && (next.variables_ == variables_ || next.attempts_ == kMaxAttempts))
       return Verdict::kOutOfRange;
-    if (overflowed || std::ranges::any_of(underflowed, gains)) {
+    const auto rises = [&](int value) { return next.ExponentOf(value) <= ExponentOf(value) - kLeastGain; };
+    const auto sinks = [&](int value) { return next.ExponentOf(value) > ExponentOf(value); };
+    if (overflowed || std::ranges::any_of(too_low, rises) || std::ranges::any_of(suspects, sinks)) {
       *this = next;
       return Verdict::kRetry;
     }

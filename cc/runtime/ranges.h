@@ -1,20 +1,18 @@
 // Keeps a kernel's values inside float16's range.
 //
 // The device stores every tensor as `real / 2^exponent`. The exponents follow from a few variables, which are
-// chosen here from the magnitudes of the call's own operands, and corrected from the peaks that the program
-// reports. Nothing is remembered between calls, so equal operands give equal bits.
+// chosen here from the magnitudes of the call's own operands. A result is accepted once bounds, or the peaks
+// that the program reports, show that nothing has overflowed. Nothing is remembered between calls, so equal
+// operands give equal bits.
 #pragma once
 
 #include <span>
 #include <vector>
 
+#include "runtime/magnitudes.h"
 #include "runtime/plan.h"
 
 namespace ane {
-
-struct Magnitude {
-  double peak = 0, rms = 0;
-};
 
 // The exponent at which to stage a weight: 0 unless its values are unusually large or small.
 int WeightExponent(Magnitude magnitude);
@@ -48,14 +46,21 @@ class Ranges {
 
  private:
   int Evaluate(const Exponent& exponent) const;
-  void Estimate(int value);
-  bool RescalingFailed(const RangeValue& value, double peak) const;
+  double Stored(int value, double real) const;
+  void Update(int value);
+  bool NeedsProof(int value) const;
+  double LargeTerms(const RangeValue& value) const;
+  bool HasFailed(int value) const;
+  bool IsSuspect(int value, double stored_peak) const;
+  std::vector<double> Dilutions() const;
+  void ChooseVariable(int variable, std::span<const double> dilutions);
   void ChooseVariables(const Phase& phase);
 
   const Plan* plan_;
   std::vector<int> variables_;
-  std::vector<Magnitude> magnitudes_;
+  std::vector<Size> sizes_;
   std::vector<double> measured_peaks_;  // Real; negative where there is no measurement.
+  std::vector<bool> is_reported_;       // Whether the program or the host takes its peak.
   int attempts_ = 0;
 };
 

@@ -40,13 +40,26 @@ std::byte* Address(const Storage& storage, const Layout& layout, const Row& row)
          row.position * RowBytes(layout[row.tile].slot_columns, storage.format);
 }
 
+// Of several rows.
+struct Survey : Measurement {
+  double largest_row = 0;  // The largest sum of squares in one.
+  double row_peaks = 0;    // The sum of the squares of their peaks.
+
+  void Merge(const Survey& other) {
+    Measurement::Merge(other);
+    largest_row = std::max(largest_row, other.largest_row);
+    row_peaks += other.row_peaks;
+  }
+  void Add(const Measurement& row) { Merge({row, row.sum_squares, double{row.peak} * row.peak}); }
+};
+
 // Calls `visit(row, scratch)` for every row of every slot, and merges the results in a fixed order.
 template <class Visit>
-Measurement ForEachRow(const Layout& layout, Visit visit) {
+Survey ForEachRow(const Layout& layout, Visit visit) {
   struct Piece {
     size_t tile;
     int64_t begin, end;
-    Measurement measured;
+    Survey measured;
   };
   std::vector<Piece> pieces;
   for (size_t i = 0; i < layout.size(); ++i) {
@@ -58,17 +71,17 @@ Measurement ForEachRow(const Layout& layout, Visit visit) {
     Piece& piece = pieces[i];
     const Tile& tile = layout[piece.tile];
     std::vector<float> scratch;
-    Measurement measured;
+    Survey measured;
     int64_t c = piece.begin / tile.slot_rows, r = piece.begin % tile.slot_rows;
     for (int64_t position = piece.begin; position < piece.end; ++position) {
       const int64_t index = tile.offset + c * tile.channel_stride + r * tile.row_stride;
       const size_t count = r < tile.rows ? tile.columns : 0;
-      measured.Merge(visit(Row{piece.tile, position, count ? index : 0, count}, scratch));
+      measured.Add(visit(Row{piece.tile, position, count ? index : 0, count}, scratch));
       if (++r == tile.slot_rows) r = 0, ++c;
     }
     piece.measured = measured;
   });
-  Measurement total;
+  Survey total;
   for (const Piece& piece : pieces) total.Merge(piece.measured);
   return total;
 }
@@ -116,11 +129,18 @@ struct Scale {
   float first, rest;
 };
 
-std::optional<Magnitude> MagnitudeOf(const Measurement& measured, const Layout& layout) {
+std::optional<Magnitude> MagnitudeOf(const Survey& measured, const Layout& layout) {
   if (measured.non_finite) return std::nullopt;
   const double peak = measured.peak, count = std::max<int64_t>(1, CountElements(layout));
   // Exact sums obey these bounds; ones whose squares left float32's range may not.
-  return Magnitude{peak, std::clamp(std::sqrt(measured.sum_squares / count), peak / std::sqrt(count), peak)};
+  Magnitude magnitude{peak,
+                      std::clamp(std::sqrt(measured.sum_squares / count), peak / std::sqrt(count), peak)};
+  for (const Tile& tile : layout) magnitude.row_length = std::max(magnitude.row_length, tile.columns);
+  magnitude.column_norm = std::sqrt(measured.row_peaks);
+  const auto has_full_rows = [&](const Tile& tile) { return tile.columns == magnitude.row_length; };
+  if (peak > 0x1p-50 && std::ranges::all_of(layout, has_full_rows))
+    magnitude.row_norm = std::sqrt(measured.largest_row);
+  return magnitude;
 }
 
 // Zeroes the row from the end of its window to the start of the next row.
@@ -177,7 +197,7 @@ size_t LayoutBytes(const Layout& layout, Format format) {
 }
 
 std::optional<Magnitude> Measure(const Array& from, const Layout& layout) {
-  const Measurement measured = ForEachRow(layout, [&](const Row& row, std::vector<float>& scratch) {
+  const Survey measured = ForEachRow(layout, [&](const Row& row, std::vector<float>& scratch) {
     return Measure(Widen(from, row, scratch), row.count);
   });
   return MagnitudeOf(measured, layout);
@@ -198,7 +218,7 @@ void Stage(const Array& from, const Layout& layout, int exponent, const Storage&
 }
 
 std::optional<Magnitude> MeasureAndStage(const Array& from, const Layout& layout, const Storage& to) {
-  const Measurement measured = ForEachRow(layout, [&](const Row& row, std::vector<float>& scratch) {
+  const Survey measured = ForEachRow(layout, [&](const Row& row, std::vector<float>& scratch) {
     Half* halves = reinterpret_cast<Half*>(Address(to, layout, row));
     Pad(to, layout, row);
     return FloatToHalfMeasured(Widen(from, row, scratch), halves, row.count);

@@ -19,7 +19,7 @@ _HEARTBEAT_TIMEOUT_SECONDS = 60
 
 
 class Cluster:
-    """The processes of one run. By default there is only this one, and arrays pass through unchanged."""
+    """The processes of one run. By default there is only this one."""
 
     def __init__(self, mesh: Mesh | None = None, index: int = 0) -> None:
         self.mesh, self.index = mesh, index
@@ -52,8 +52,8 @@ class Cluster:
                 raise ValueError(f"Processes 0 and {np.argmax(row != row[0])} differ in their {subject}.")
 
     def _join(self, tree: Any, axis: int | None) -> Any:
-        if (mesh := self.mesh) is None:
-            return tree
+        if (mesh := self.mesh) is None:  # An update's results are committed to a device, and would compile it again.
+            return jax.device_put(tree, jax.local_devices(backend="cpu")[0], may_alias=True)
         sharding = NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, _AXIS))
 
         def join(array: Any) -> jax.Array:

@@ -1,5 +1,6 @@
 """Each pass, on graphs of a few nodes."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -18,10 +19,12 @@ from jax_ane.compiler.passes.peaks import report_peaks
 from jax_ane.compiler.passes.pipeline import pipeline
 from jax_ane.compiler.passes.scale import scale
 from jax_ane.compiler.passes.share import share
+from jax_ane.compiler.passes.simplify import simplify
 from jax_ane.compiler.passes.tile import tile
 from jax_ane.native import mil
 
 CHIP = mil.chip("portable")
+ADAPTED = (256, 256), (256, 8), (8, 256)
 
 
 def roles(graph, kind):
@@ -38,6 +41,33 @@ def test_share_computes_a_value_once():
         "forward result 0: %2",
         "forward result 1: %3",
     ]
+
+
+def test_share_sees_through_axes_of_size_one():
+    x = given(0, 4, 6)
+    once, again = moves.transpose(x, (1, 0)), moves.transpose(moves.reshape(x, (4, 1, 6)), (1, 2, 0))
+    assert len(find(through(graph(once * 2, again * 3), share), "transpose")) == 1
+
+
+def test_simplify_joins_factors_and_moves_them_to_a_smaller_operand():
+    assert lines(through(graph(product(given(0, 64, 8), given(1, 8, 128)) * 3 * 5), simplify))[:4] == [
+        "%0: f16[64,8] = input(operand 0)",
+        "%1: f16[8,128] = input(operand 1)",
+        "%2: f16[64,8] = mul(%0, 15)",
+        "%3: f16[64,128] = matmul(%2, %1, x @ y)",
+    ]
+
+
+def test_a_product_of_inputs_is_proved_and_a_chain_of_them_is_watched():
+    h, w = given(0, 64, 512), given(1, 512, 512, kind=Kind.WEIGHT)
+    assert not roles(through(graph(product(h, w) * 3), scale), Watch)
+    assert roles(through(graph(product(product(product(h, w), w), w) * 3), scale), Watch)
+
+
+def test_an_adapter_joins_its_base_without_a_pass_over_either():
+    x, (w, a, b) = given(0, 64, 256), (given(i, *s, kind=Kind.WEIGHT) for i, s in enumerate(ADAPTED, 1))
+    for terms in itertools.permutations([product(x, w), product(product(x, a), b)]):
+        assert [node.shape for node in find(through(graph(terms[0] + terms[1]), scale), "mul")] == [(64, 8)]
 
 
 def test_expand_leaves_only_what_the_engine_has():

@@ -87,10 +87,7 @@ class _Splitter:
             results=[self._draining(index, tiles) for index, tiles in results.items()],
             zeros=list(zeros.values()),
             scalar_slot=scalar_slot,
-            scalars=[
-                plan.Scalar(coefficient=x.attribute.coefficient, exponent=x.attribute.exponent.for_plan())
-                for x in scalars
-            ],
+            scalars=[x.attribute.for_plan() for x in scalars],
             peak_slot=peak_slot,
             watched=watched,
             variables=self.ranges.chosen[phase],

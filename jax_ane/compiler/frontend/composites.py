@@ -55,11 +55,25 @@ def _normalize_tangents(x: Any, dx: Any, y: Any, r: Any, axes: tuple[int, ...], 
     return [scaled - y * along, -r * along]
 
 
-softmax_p = _define(
-    "ane_softmax",
-    lambda x, axis: [jax.nn.softmax(x, axis)],
-    lambda x, dx, y, axis: [y * (dx - jnp.sum(y * dx, axis, keepdims=True))],
-)
+def _softmax_tangents(x: Any, dx: Any, y: Any, axis: int) -> list[Any]:
+    """In the order whose transpose has the fewest steps on whole rows.
+
+    Attention could get the sum from its own result, in shorter rows. The roundings would then no longer cancel, which
+    puts 5% into the gradient of a key that takes most of the weight.
+    """
+    weighted = y * dx
+    return [weighted + y * -jnp.sum(weighted, axis, keepdims=True)]
+
+
+def _silu_slope(x: Any) -> list[Any]:
+    gate = jax.nn.sigmoid(x)
+    return [gate * (1 + x * (1 - gate))]
+
+
+softmax_p = _define("ane_softmax", lambda x, axis: [jax.nn.softmax(x, axis)], _softmax_tangents)
+silu_slope_p = _define("ane_silu_slope", _silu_slope, lambda x, dx, y: jax.jvp(_silu_slope, [x], [dx])[1])
+silu_p = _define("ane_silu", lambda x: [jax.nn.silu(x)], lambda x, dx, y: [dx * silu_slope_p.bind(x)[0]])
+softplus_p = _define("ane_softplus", lambda x: [jax.nn.softplus(x)], lambda x, dx, y: [dx * jax.lax.logistic(x)])
 normalize_p = _define("ane_normalize", _normalize, _normalize_tangents)
 # Rounds to int8's values. Gradients pass straight through.
 to_int8_p = _define("ane_to_int8", lambda x: [jnp.clip(jax.lax.round(x), -128, 127)], lambda x, dx, y: [dx])
@@ -67,6 +81,14 @@ to_int8_p = _define("ane_to_int8", lambda x: [jnp.clip(jax.lax.round(x), -128, 1
 
 def softmax(x: Any, axis: int) -> Any:
     return softmax_p.bind(x, axis=axis)[0]
+
+
+def silu(x: Any) -> Any:
+    return silu_p.bind(x)[0]
+
+
+def softplus(x: Any) -> Any:
+    return softplus_p.bind(x)[0]
 
 
 def normalize(x: Any, axis: int, eps: float) -> Any:

@@ -286,6 +286,12 @@ def _is_library(jaxpr: Any) -> bool:
     return f"{jax.__path__[0]}/" in (jax_internals.open_jaxpr(jaxpr)[0].debug_info.func_src_info or "")
 
 
+def library_function(x: Expr) -> str | None:
+    """If it is the result of one of JAX's functions that has a derivative rule, that function's name."""
+    inner = x.params["call_jaxpr"] if x.op == "custom_jvp_call" else None
+    return jax_internals.open_jaxpr(inner)[0].debug_info.func_name if inner and _is_library(inner) else None
+
+
 def _body(eqn: Any, kept: Collection[str]) -> Any:
     """The jaxpr to put in place of an equation, or None."""
     op, parameter = eqn.primitive.name, (_CALLS | RULE_CALLS).get(eqn.primitive.name)

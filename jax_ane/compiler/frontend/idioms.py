@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ane.compiler.frontend.composites import normalize, softmax
+from jax_ane.compiler.frontend.composites import normalize, silu, softmax, softplus
 from jax_ane.compiler.frontend.experts import tiled_product
-from jax_ane.compiler.frontend.function import Expr, Function, Rewrite, Values, retrace
+from jax_ane.compiler.frontend.function import Expr, Function, Rewrite, Values, library_function, retrace
 from jax_ane.compiler.frontend.keys import find_biased_keys
 from jax_ane.compiler.frontend.lineage import is_cast
 from jax_ane.compiler.frontend.masks import find_floors, find_masked_softmaxes
@@ -28,9 +28,8 @@ def rewrite_idioms(function: Function) -> Function:
     rewrites: dict[Expr, Rewrite] = {}
     for call in function.calls:
         for result in call.results[:1]:
-            if result.is_float and (
-                found := _softmax(result) or _normalization(result) or _patches(result) or tiled_product(result)
-            ):
+            matches = (match(result) for match in (_softmax, _normalization, _silu, _softplus, _patches, tiled_product))
+            if result.is_float and (found := next(filter(None, matches), None)):
                 rewrites[result] = found
     function = _retrace(function, rewrites)
     # Each looks at what the others have left.
@@ -79,6 +78,26 @@ def _either_order(x: Expr, op: str) -> Iterator[tuple[Expr, Expr]]:
     if x.op == op:
         a, b = x.operands
         yield from ((a, b), (b, a))
+
+
+def _silu(y: Expr) -> Rewrite | None:
+    """That of a product, whose rounding is larger than the tail that the short form drops."""
+    for x, gate in _either_order(y, "mul"):
+        if gate.op == "logistic" and gate.operands[0] is x and _is_products(x):
+            return lambda values: silu(values[x])
+    return None
+
+
+def _softplus(y: Expr) -> Rewrite | None:
+    if library_function(y) == "logaddexp" and len(y.operands) == 2:
+        for x, zero in (y.operands, y.operands[::-1]):
+            if zero.constant == 0 and x.shape == y.shape and x.constant is None:
+                return lambda values: softplus(values[x])
+    return None
+
+
+def _is_products(x: Expr) -> bool:
+    return x.op == "dot_general" or (x.op == "add" and all(y.op == "dot_general" for y in x.operands))
 
 
 class _Statistic(NamedTuple):

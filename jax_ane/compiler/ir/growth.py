@@ -1,6 +1,6 @@
 """The ways in which the size of an operation's result follows from its operands'.
 
-Each operation names one, and passes/scale.py has a rule for each.
+Each operation names one, and passes/scale has a rule for each.
 """
 
 from dataclasses import dataclass
@@ -46,6 +46,10 @@ class Extremum(Growth):
     """One of the elements along axes."""
 
 
+class Unscaled(Growth):
+    """The operand itself, stored as it is."""
+
+
 class Distribution(Growth):
     """Rows that add up to one, from an unscaled operand."""
 
@@ -79,16 +83,40 @@ class Normalization(Growth):
 
 @dataclass(frozen=True)
 class Nonlinear(Growth):
-    """A function that needs its operand unscaled, and whose results are of about this `peak` and `rms`.
+    """A function that needs its operand unscaled, and whose results reach `peak` at most, and have about this `rms`.
 
     Attributes:
       saturates: whether an operand that is too large for float16 may become infinite on the way in.
-      may_overflow: whether the result has no bound.
       pole: the value above which the operand must lie, if there is one.
     """
 
     peak: float
     rms: float
     saturates: bool = True
-    may_overflow: bool = False
     pole: float | None = None
+
+
+@dataclass(frozen=True)
+class Proportional(Nonlinear):
+    """One that is close to its operand near zero, so that its results may all be tiny.
+
+    Once scaled it has three operands: the unscaled one, the same in the result's units, and one in those units.
+
+    Attributes:
+      is_bounded: False if it grows as the exponential does, and `peak` is only typical.
+    """
+
+    is_bounded: bool = True
+
+
+@dataclass(frozen=True)
+class Exponential(Growth):
+    """A function that vanishes as the exponential does, so that a shift of its operand scales its results.
+
+    Attributes:
+      bends: whether it leaves the exponential near one. Once scaled it then has a second operand, the result's unit.
+      bound: what it never exceeds, if there is such a number.
+    """
+
+    bends: bool = False
+    bound: float | None = None

@@ -41,13 +41,17 @@ NATURAL = Exponent()
 
 
 class Multiplier(NamedTuple):
-    """`coefficient * 2**exponent`, which the host works out in each call."""
+    """`coefficient * 2**exponent`, or `coefficient * exponent`, which the host works out in each call."""
 
     coefficient: float
     exponent: Exponent
+    is_linear: bool = False
 
     def __str__(self) -> str:
-        return f"{self.coefficient:g} * 2^({self.exponent})"
+        return f"{self.coefficient:g} * {'' if self.is_linear else '2^'}({self.exponent})"
+
+    def for_plan(self) -> plan.Scalar:
+        return plan.Scalar(coefficient=self.coefficient, exponent=self.exponent.for_plan(), is_linear=self.is_linear)
 
 
 @dataclass
@@ -59,3 +63,7 @@ class Ranges:
     variables: list[plan.RangeVariable] = field(default_factory=list)
     chosen: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))  # The variables of each phase.
     ends: list[int] = field(default_factory=list)  # The number of values at the end of each phase.
+
+    def needs_watched_terms(self, value: int | None) -> bool:
+        """Whether the parts in which a sum is added up may overflow, since no bound covers them."""
+        return value is not None and not self.values[value].is_proven

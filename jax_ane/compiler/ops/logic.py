@@ -55,7 +55,7 @@ SELECT = elementwise("select", growth.Choice(conditions=1), dtype=_select_dtype,
 _LOWEST = Multiplier(-1e30, NATURAL)
 # For a softmax alone to read. The hidden elements lie at the edge of the range, so the scores are unscaled first, and
 # range control sees only them.
-UNSCALED = elementwise("unscaled", growth.Nonlinear(peak=16, rms=4, saturates=False), expand=lambda x: x)
+UNSCALED = elementwise("unscaled", growth.Unscaled(), expand=lambda x: x)
 HIDE = Op(
     "hide",
     lambda _, x, visible: Type(DType.F16, broadcast_shape(x, visible)),

@@ -47,7 +47,8 @@ def convolve(graph: Graph, chip: mil.Chip) -> Graph:
         image, filters = (View(x, logical_shape(x.type, order), order) for x, order in zip(operands, orders))
         write = _product_a_position if conv.is_gradient else _product_a_tap
         result = write(conv, image, filters, chip).dense(conv.result_order)
-        if node.range_value is not None:
+        if graph.ranges and graph.ranges.needs_watched_terms(node.range_value):
+            assert node.range_value is not None
             watch = Watch(Phase.FORWARD if node in graph.forward else Phase.BACKWARD, node.range_value)
             watches.extend(Output(term, watch) for term in _terms(result, operands))
         return result

@@ -12,6 +12,7 @@ from jax_ane.compiler.passes.peaks import report_peaks
 from jax_ane.compiler.passes.precedent import keep_to_precedent
 from jax_ane.compiler.passes.scale import scale
 from jax_ane.compiler.passes.share import share
+from jax_ane.compiler.passes.simplify import fuse, simplify
 from jax_ane.compiler.passes.tile import tile
 from jax_ane.compiler.passes.widen import widen
 from jax_ane.native import mil
@@ -22,9 +23,13 @@ Pass = Callable[[Graph], Graph]
 def pipeline(chip: mil.Chip) -> list[Pass]:
     return [
         share,
-        scale,
+        simplify,
+        share,
+        partial(scale, flushes_subnormals=chip.flushes_subnormals),
         partial(convolve, chip=chip),
         expand,
+        share,
+        fuse,
         share,
         reshape_on_host,
         partial(widen, max_extent=chip.max_extent),

@@ -19,7 +19,8 @@ def tile(graph: Graph, max_extent: int) -> Graph:
             part = Part(node.shape, origin, piece.shape)
             outputs.append(Output(piece, replace(role, part=part) if isinstance(role, Result) else role))
     for node, terms in tiles.partial_sums.items():
-        if node.range_value is not None:
+        if graph.ranges and graph.ranges.needs_watched_terms(node.range_value):
+            assert node.range_value is not None
             watch = Watch(Phase.FORWARD if node in graph.forward else Phase.BACKWARD, node.range_value)
             outputs += [Output(term, watch) for term in terms]
     return replace(graph, outputs=tuple(outputs))
