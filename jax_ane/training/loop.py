@@ -16,7 +16,7 @@ from jax_ane import models
 from jax_ane.models import Params, Tokenizer
 from jax_ane.models.storage import CHECKPOINT_FILE, Layout
 from jax_ane.native import checks, needs_restart
-from jax_ane.training import data, evaluate, memory
+from jax_ane.training import data, evaluate, footprint
 from jax_ane.training.cluster import Cluster
 from jax_ane.training.data import Batch, Dataset
 from jax_ane.training.run_folder import Checkpoint, Record, Writer
@@ -88,7 +88,7 @@ def train(
     old_faults, told = _stats(settings)["device_faults"], len(_misses(settings))
 
     if run.recomputed and not settings.plain:
-        checks.limit_memory(memory.CHECK_BYTES_WHEN_SHORT)
+        checks.limit_memory(footprint.CHECK_BYTES_WHEN_SHORT)
     with evaluate.resident(run.base, settings.plain), contextlib.ExitStack() as stack:
         # This also compiles the held-out loss's programs, so that only a new padded length compiles later.
         initial_loss = judge.held_out_loss(start.state.params) if writer else None

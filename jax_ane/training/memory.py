@@ -1,54 +1,47 @@
-"""Refuses a run that cannot fit in memory, from shapes alone."""
+"""Estimates a run's memory from shapes alone, to choose how much to recompute and to refuse what cannot fit."""
 
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
-import jax
 import psutil
 
 from jax_ane import models
+from jax_ane.training import footprint
 from jax_ane.training.settings import Settings, flag
 
 Estimate = Callable[[models.Config, Settings], int]
 
-_FLOAT32_BYTES = 4
-_PROCESS_BYTES = 700_000_000  # Python, JAX and the XLA compiler's peak
+_SHARE_OF_FREE = 0.85
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def estimate_bytes(config: models.Config, settings: Settings) -> int:
-    """Estimates the peak resident memory of a run."""
-    # Weights, gradients and Adam's two moments; accumulation holds a second set of gradients, and float16 weights.
-    copies = 4 if settings.accum == 1 else 5.5
-    if settings.lora:
-        adapters = sum(
-            leaf.size for leaf in jax.tree.leaves(models.lora.shapes(config, settings.lora, settings.lora_targets))
-        )
-        weights = _frozen_floats(config, settings) + copies * adapters
-    else:
-        # The embedding's gradient is assembled from two of its own size: the lookup's and the classifier's.
-        weights = copies * models.param_count(config) + config.vocab_size * config.dim
-
-    # What the backward pass keeps, per token: for each layer, and then for the logits.
-    head_channels = (config.n_heads + config.n_kv_heads) * config.head_dim
-    layer = 6 * config.dim + 4 * head_channels + 5 * config.hidden_dim + 3 * config.n_heads * settings.seq_len
-    activations = settings.batch * settings.seq_len * (config.n_layers * layer + 3 * config.vocab_size)
-
-    batch_indices = 4 * settings.tokens_per_update
-    return _PROCESS_BYTES + int(_FLOAT32_BYTES * (weights + activations + batch_indices))
+def estimate_bytes(config: models.Config, settings: Settings, recomputed: int | None = None) -> int:
+    """Estimates the peak resident memory of a run. By default it recomputes as many layers as the settings allow."""
+    if recomputed is None:
+        recomputed = 0 if settings.recompute == "none" else config.n_layers
+    return footprint.of_training(config, settings, recomputed)
 
 
 def scoring_bytes(config: models.Config, settings: Settings) -> int:
     """Estimates the peak resident memory of `jax-ane eval`, which holds one layer's values at a time."""
-    widest = max(3 * config.n_heads * settings.seq_len + 5 * config.hidden_dim, 3 * config.vocab_size)
-    activations = settings.batch * settings.seq_len * widest
-    return _PROCESS_BYTES + _FLOAT32_BYTES * (_frozen_floats(config, settings) + activations)
+    return footprint.of_scoring(config, settings)
 
 
-def _frozen_floats(config: models.Config, settings: Settings) -> int:
-    """Frozen weights are held once in float32, and once more in float16 surfaces."""
-    return int((1 if settings.plain else 1.5) * models.param_count(config))
+def layers_to_recompute(config: models.Config, settings: Settings, free: int) -> int:
+    """As the settings say, or else the fewest with which the run fits into so many `free` bytes."""
+    if settings.recompute != "auto":
+        return config.n_layers if settings.recompute == "all" else 0
+    room = _SHARE_OF_FREE * free + psutil.Process().memory_info().rss
+    return next((n for n in range(config.n_layers) if estimate_bytes(config, settings, n) <= room), config.n_layers)
+
+
+def describe(config: models.Config, settings: Settings, recomputed: int) -> str:
+    size = f"about {estimate_bytes(config, settings, recomputed) / 1e9:,.2f} GB"
+    if not recomputed:
+        return size
+    otherwise = estimate_bytes(config, settings, 0) / 1e9
+    return f"{size}, recomputing {recomputed} of {config.n_layers} layers; --recompute none takes {otherwise:,.1f} GB"
 
 
 def machine_bytes() -> int:
@@ -59,18 +52,7 @@ def machine_bytes() -> int:
 
 
 def free_bytes() -> int:
-    return psutil.virtual_memory().available
-
-
-CHECK_BYTES_WHEN_SHORT = 128 << 20
-
-
-def layers_to_recompute(config, settings, free):
-    return config.n_layers if settings.recompute == "all" else 0
-
-
-def describe(config, settings, recomputed):
-    return ""
+    return min(psutil.virtual_memory().available, machine_bytes() - psutil.Process().memory_info().rss)
 
 
 def check_fits(
@@ -89,7 +71,9 @@ def _advice(config: models.Config, settings: Settings, limit_bytes: int, estimat
     """Shrinks the run until it fits, giving up first what changes the result least."""
     smaller = settings
     while estimate(config, smaller) > limit_bytes:
-        if smaller.batch > 1:
+        if smaller.recompute == "none":
+            smaller = dataclasses.replace(smaller, recompute="auto")
+        elif smaller.batch > 1:
             smaller = dataclasses.replace(smaller, batch=smaller.batch // 2)
         elif smaller.accum > 1:
             smaller = dataclasses.replace(smaller, accum=1)
@@ -97,11 +81,17 @@ def _advice(config: models.Config, settings: Settings, limit_bytes: int, estimat
             smaller = dataclasses.replace(smaller, seq_len=smaller.seq_len // 2)
         elif not settings.lora and estimate(config, dataclasses.replace(smaller, lora=1)) <= limit_bytes:
             return "The weights and the optimizer's state alone are too large: use --lora, or choose a smaller --model."
+        elif settings.frozen_bits and estimate(config, _leanest(smaller)) <= limit_bytes:
+            return "The weights alone are too large: use --lora with --base-bits 4, or choose a smaller --model."
         else:
             return "The weights alone are too large: choose a smaller --model."
     flags = [
         f"{flag(name)} {getattr(smaller, name)}"
-        for name in ("batch", "accum", "seq_len")
+        for name in ("recompute", "batch", "accum", "seq_len")
         if getattr(smaller, name) != getattr(settings, name)
     ]
     return f"Reduce it: {' '.join(flags)} needs about {estimate(config, smaller) / 1e9:,.1f} GB."
+
+
+def _leanest(settings: Settings) -> Settings:
+    return dataclasses.replace(settings, lora=settings.lora or 1, base_bits=4)
