@@ -17,6 +17,7 @@ from jax_ane.models import blocks, rope
 from jax_ane.models.cache import Cache, PlainCache, Rows, SurfaceCache
 from jax_ane.models.config import Config
 from jax_ane.models.params import Params
+from jax_ane.models.rows import Rows as Pieces
 from jax_ane.models.transformer import classify, embed, head_params, layer, placer
 
 CHUNK = 64  # Prompts are read this many tokens at a time. It divides every capacity.
@@ -106,6 +107,13 @@ def _layer_at(
     return layer(config, placer(offload), weights, x, positions, past, turn)
 
 
+def _classify(config: Config, offload: bool, head: Params, x: jax.Array) -> jax.Array:
+    if offload or not isinstance(head["rows"], Pieces):
+        return _logits(config, offload, head, x)
+    # In one call XLA would widen all the pieces at once.
+    return jnp.concatenate([_logits(config, False, head | {"rows": piece}, x) for piece in head["rows"].pieces])
+
+
 @functools.partial(jax.jit, static_argnames=("config", "offload"))
-def _classify(config: Config, offload: bool, weights: Params, x: jax.Array) -> jax.Array:
+def _logits(config: Config, offload: bool, weights: Params, x: jax.Array) -> jax.Array:
     return classify(config, placer(offload), weights, x)[0, 0]

@@ -63,6 +63,10 @@ bool Accumulates(const RangeValue& value) {
 
 double LimitOf(const RangeValue& value) { return Accumulates(value) ? kSumLimit : kElementLimit; }
 
+// Where a few elements make up the rms, as in the gradient of a cross-entropy, the many others are far
+// smaller.
+double Typical(Magnitude x) { return x.rms * std::min(1.0, 4 * x.rms / x.peak); }
+
 // A measured peak below this, as stored, has lost too many digits.
 double LeastPeak(const RangeValue& value) {
   if (value.rule == Rule::kContraction) return value.rms * kForward.term;
@@ -216,7 +220,8 @@ void Ranges::ChooseVariable(int variable, std::span<const double> dilutions) {
     if (value.rule != Rule::kSaturated) {
       const double floor =
           (value.rule == Rule::kContraction ? value.rms * floors.term : floors.element) / dilutions[i];
-      at_most(demands.to_keep_digits, steps(size.rms, floor));
+      const bool is_measured_cotangent = choice.is_cotangent && value.rule == Rule::kObserved;
+      at_most(demands.to_keep_digits, steps(is_measured_cotangent ? Typical(size) : size.rms, floor));
       at_most(demands.for_comfort, steps(size.rms, kComfort * floor));
     }
     if (!IsRescaling(value)) continue;

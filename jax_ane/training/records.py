@@ -23,6 +23,7 @@ _DELIMITERS = ",;\t|"
 _PARQUET_ROWS = 256
 _KEY = f'"(?:{"|".join(schemas.LEADING_KEYS)})"\\s*:'
 _OPENS_AS_JSON = re.compile(rf'\s*(?:\[\s*)?\{{\s*(?=").*?{_KEY}', re.DOTALL | re.IGNORECASE)
+_OPENS_AS_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(?:role|content)"\s*:')
 _HOLDS_A_CHAT = re.compile(r'"(?:role|from)"\s*:\s*"(?:user|human|assistant|gpt)"|"(?:completion|instruction)"\s*:')
 
 
@@ -163,9 +164,19 @@ def _csv(path: Path) -> Records:
                     )
                 if _lowered(cells[: len(names)]) == names:
                     raise ValueError("it repeats the header. Remove it.")
-            yield place, dict(zip(names, cells))
+            yield place, _with_message_lists(dict(zip(names, cells)))
     except csv.Error as error:
         raise ValueError(f"{path}, line {line}: it is not CSV ({error}). Check its double quotes.") from error
+
+
+def _with_message_lists(row: dict[str, Any]) -> dict[str, Any]:
+    """A cell cannot say whether it is a string or a list. A prompt that spells a list of messages is one."""
+    for key in ("prompt", "completion"):
+        if not _OPENS_AS_MESSAGES.match(row.get(key, "")):
+            break
+        with contextlib.suppress(RecursionError, ValueError):
+            row[key] = json.loads(row[key])
+    return row
 
 
 def _column_names(cells: list[str]) -> list[str]:

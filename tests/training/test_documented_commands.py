@@ -18,6 +18,7 @@ import manual
 import numpy as np
 import pytest
 
+import jax_ane as ane
 from jax_ane import cli, models
 
 pytestmark = pytest.mark.slow
@@ -51,7 +52,7 @@ def shrink(words, **places):
     return [_STAND_INS[word].format(**places) if word in _STAND_INS else word for word in words] + flags.split()
 
 
-def check_result(args, out, err):
+def check_result(args, out, err, earlier_fallbacks):
     """Looks at what a command that succeeded has printed and written."""
     figures = json.loads(out) if getattr(args, "json", False) else None
     match args.command:
@@ -60,7 +61,7 @@ def check_result(args, out, err):
             records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
             assert [record["step"] for record in records] == list(range(1, (args.steps or 2) + 1))
             last = records[-1]
-            assert math.isfinite(last["loss"]) and not last["fallbacks"] and "\nSample:\n" in out
+            assert math.isfinite(last["loss"]) and last["fallbacks"] in (0, earlier_fallbacks) and "\nSample:\n" in out
             assert args.plain or last["dispatches"]
             assert ("weights from the checkpoint" in err) == args.resume
             models.load(folder)
@@ -73,7 +74,7 @@ def check_result(args, out, err):
         case "tokenize":
             assert bytes(np.fromfile(args.out, "<u2").tolist()) == Path(args.data).read_bytes()
         case "preview":
-            assert "User: 0?\n\nAssistant:⟦ No.⟧" in out and "All fit" in out
+            assert "User: 0?\n\nAssistant:⟦ No.\n\n⟧" in out and "All fit" in out
         case "chat":
             assert out.strip()
         case "generate":
@@ -115,11 +116,13 @@ def test_command_lines_run(page, book, earlier, program, control_codes, capfd, m
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
 
+    earlier_fallbacks = ane.stats().fallbacks  # A run's records hold the totals of its process.
+
     def finish(args, status, out, err):
         assert status == 0, err
         assert not control_codes.search(out + err)
         if not getattr(args, "process_id", 0):  # Only the first process of a run reports.
-            check_result(args, out, err)
+            check_result(args, out, err, earlier_fallbacks)
 
     with contextlib.ExitStack() as stack:
         started = []

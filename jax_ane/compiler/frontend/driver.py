@@ -9,7 +9,7 @@ from jax_ane.compiler.frontend.lowering import lower
 from jax_ane.native import mil
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=128)
 def compile_kernel(kernel: Kernel, chip_name: str) -> Compiled:
     chip, record = mil.chip(chip_name), recorder(kernel.name)
     graph = lower(kernel.function, kernel.is_weight, kernel.num_outputs, chip.max_extent)

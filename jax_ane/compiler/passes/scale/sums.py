@@ -18,6 +18,7 @@ _UNKNOWN_STRIDE, _ADDS_UP_TO_ONE = 0, -1  # As in `plan.RangeValue`.
 
 _CREST = 3  # Binades from a tensor's rms to its peak.
 _TERM_BUDGET = 14  # A contraction's slack, plus the binades by which its sums exceed their terms.
+_COTANGENT_PREFERENCE = 3.5
 _SUM_LIMIT = 1 << 15
 _SMALL_WEIGHT = 1 << 14  # Elements. A larger weight goes straight into its product, where it can be baked.
 
@@ -115,7 +116,9 @@ def _steer(scaler: Scaler, node: Node, a: Scaled, b: Scaled) -> tuple[Scaled, Sc
     Contractions with weights, whose sizes are alike, share the variable of their common operand.
     """
     if (a.value in scaler.weights) == (b.value in scaler.weights):
-        return (a, scaler.renew(b)) if b.node.size < a.node.size else (scaler.renew(a), b)
+        # A cotangent lies high, so the other operand would have to sink too far to make room for it.
+        cost = lambda x: x.node.size / (_COTANGENT_PREFERENCE if x.is_cotangent else 1)
+        return (a, scaler.renew(b)) if cost(b) < cost(a) else (scaler.renew(a), b)
     is_swapped = a.value in scaler.weights
     x, weight = (b, a) if is_swapped else (a, b)
     if not (x.has_own_scale and scaler.is_steered(x.exponent)):
