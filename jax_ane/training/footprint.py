@@ -69,7 +69,7 @@ def _tape(config: models.Config, settings: Settings) -> float:
     heads = (2 * config.n_heads + 2 * config.n_kv_heads) * config.head_dim
     keys = min(settings.seq_len, 512) if _separate_blocks(settings) else (settings.seq_len + 256) / 2
     if settings.plain:
-        each = 4 * (6 * config.dim + 2 * heads + 5 * config.hidden_dim + 3 * config.n_heads * settings.seq_len)
+        each: float = 4 * (6 * config.dim + 2 * heads + 5 * config.hidden_dim + 3 * config.n_heads * settings.seq_len)
     else:
         each = 20 * config.dim + 2 * (heads + 3 * config.hidden_dim + config.n_heads * min(keys, settings.seq_len))
     return settings.batch * settings.seq_len * each
