@@ -148,6 +148,7 @@ void BindRuntime(nb::module_ module) {
       .def_ro("device", &Options::device)
       .def_ro("route", &Options::route)
       .def_ro("arithmetic", &Options::arithmetic)
+      .def_ro("in_float32", &Options::in_float32)
       .def_prop_ro("system_root", [](const Options& options) { return PathBytes(options.system_root); })
       .def_prop_ro("openblas_path", [](const Options& options) { return PathBytes(options.openblas_path); })
       .def_prop_ro("cache_dir", [](const Options& options) { return PathBytes(options.proof.cache_dir); })

@@ -73,7 +73,9 @@ PhaseCall BindForward(const Plan& plan, const Kernel& kernel, Arrays operands, s
 
 // Counts and announces a call that goes to the float32 path, or refuses it.
 void ReportWide(Runtime& runtime, const Kernel& kernel, Outcome outcome) {
-  if (outcome == Outcome::kNonFinite) {
+  if (outcome == Outcome::kNotWanted) {
+    runtime.AnnounceOnce("float32", "JAX_ANE_ARITHMETIC=float32 runs every kernel on the CPU");
+  } else if (outcome == Outcome::kNonFinite) {
     ++runtime.stats().nonfinite_calls;
     runtime.AnnounceOnce("non-finite", "kernel " + kernel.name +
                                            " received NaN or infinity; such calls run on the CPU in float32 "
@@ -143,7 +145,8 @@ void ForwardCall(Runtime& runtime, RunId run, const Kernel& kernel, Arrays opera
   runtime.pool().NoteRun(run);
   Ticket tape = 0;
   Evaluation evaluation(runtime, *plan, Format::kHalf);
-  if (const Outcome outcome = evaluation.Run(call); outcome != Outcome::kDone) {
+  const Outcome outcome = runtime.options().in_float32 ? Outcome::kNotWanted : evaluation.Run(call);
+  if (outcome != Outcome::kDone) {
     ReportWide(runtime, kernel, outcome);
     Evaluation(runtime, *plan, Format::kWide).Run(call);
   } else {
@@ -176,7 +179,9 @@ void BackwardCall(Runtime& runtime, const Kernel& kernel, Arrays operands, Array
   const std::shared_ptr<const Tape> tape = runtime.tapes().Take(ticket);
   std::optional<Evaluation> evaluation;
   Outcome outcome = Outcome::kDone;
-  if (tape && tape->key == kernel.key) {
+  if (runtime.options().in_float32) {
+    outcome = Outcome::kNotWanted;
+  } else if (tape && tape->key == kernel.key) {
     evaluation.emplace(runtime, *tape).RestoreWeights(forward, phase);
   } else {
     if (ticket != kNoTape) ++runtime.stats().recomputes;

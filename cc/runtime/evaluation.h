@@ -35,6 +35,7 @@ enum class Outcome {
   kDone,
   kNonFinite,   // A weight or an operand is not finite, which a device would not pass on faithfully.
   kOutOfRange,  // No choice of exponents fits float16.
+  kNotWanted,   // The options ask for float32.
 };
 
 // The slots and ranges of one forward phase, and then of its backward phase.

@@ -122,7 +122,9 @@ constexpr Variable kVariables[] = {
     {"JAX_ANE_CHIP", [](const Setting& value, Options& to) { to.chip = value.OneOf(ChipChoices()); }},
     {"JAX_ANE_ARITHMETIC",
      [](const Setting& value, Options& to) {
-       to.arithmetic = value.Enumerator<Arithmetic>({"fast", "exact", "zero-overflow"});
+       const std::vector<std::string> names = {"fast", "exact", "zero-overflow", "float32"};
+       to.in_float32 = value.OneOf(names) == names.back();
+       if (!to.in_float32) to.arithmetic = value.Enumerator<Arithmetic>(names);
      }},
     {"JAX_ANE_CHECK",
      [](const Setting& value, Options& to) {

@@ -14,6 +14,7 @@ struct Options {
   std::string route = "auto";                 // To the engine (apple/apple.h).
   std::string chip = "portable";              // What the emulator imitates.
   Arithmetic arithmetic = Arithmetic::kFast;  // And how closely.
+  bool in_float32 = false;                    // Whether every kernel runs its program on the CPU, unrounded.
   std::string system_root;                    // The prefix of Apple's libraries, which is empty on a Mac.
   std::string openblas_path;                  // Used where there is no Accelerate.
   enum class Check { kWarn, kError, kOff };

@@ -1,5 +1,6 @@
 """What the environment asks for. cc/runtime/options.cc reads it, and raises ValueError for any bad variable."""
 
+import functools
 import importlib.util
 import os
 import sys
@@ -16,6 +17,12 @@ def system_root() -> str:
 def backoff_seconds() -> float:
     """The pause after a failed compile."""
     return _native.read_options().backoff_seconds
+
+
+@functools.cache  # As the runtime reads it once.
+def in_float32() -> bool:
+    """Whether kernels run their programs on the CPU without rounding, to tell a fault of the compiler from float16."""
+    return _native.read_options().in_float32
 
 
 def openblas_path() -> str:

@@ -24,6 +24,7 @@ from jax_ane.compiler.frontend.function import remember, with_changed
 from jax_ane.compiler.frontend.kernel import Kernel
 from jax_ane.compiler.frontend.mapping import map_function
 from jax_ane.compiler.frontend.notices import FAULT, PlacementWarning, tell_once, why_it_fails
+from jax_ane.native import settings
 
 _TICKET = jax.ShapeDtypeStruct((2,), jnp.uint32)
 _NO_TICKET = np.zeros(2, np.uint32)
@@ -237,7 +238,8 @@ def _backward(*args: Any, kernel: Kernel) -> list[Any]:
 
 def _backward_avals(*_: Any, kernel: Kernel) -> list[Any]:
     avals = [y.aval for y in kernel.function.outputs[kernel.num_outputs :]]
-    results = [like(x, x.shape, jnp.float16 if tap else jnp.float32) for x, tap in zip(avals, kernel.is_tap)]
+    tap_dtype = jnp.float32 if settings.in_float32() else jnp.float16
+    results = [like(x, x.shape, tap_dtype if tap else jnp.float32) for x, tap in zip(avals, kernel.is_tap)]
     return results + [like(x, (), jnp.float32) for x in avals]
 
 

@@ -11,9 +11,11 @@ import numpy as np
 
 import jax_ane as ane
 from jax_ane.compiler.frontend.notices import PlacementWarning
+from jax_ane.native import settings
 
 # By the bits of mantissa in the program's coarsest type: float16's, as in `check_grads`, or bfloat16's.
-_TOLERANCES = {10: 1e-2, 7: 4e-2}
+# With JAX_ANE_ARITHMETIC=float32 the device has 23, of which sums in another order cost it two.
+_TOLERANCES = {21: 1e-5, 10: 1e-2, 7: 4e-2}
 # A leaf beyond the tolerance may be off by this many times the most that plain JAX moves in some roundings. The device
 # rounds after every operation, and those roundings only around products.
 _MARGIN, _ROUNDINGS = 4, 24
@@ -78,7 +80,7 @@ def _compare_values(program, names):
     if failure := _mismatch(actual, expected):
         return failure
 
-    bits = 7 if "bfloat16" in program.source else 10
+    bits = 7 if "bfloat16" in program.source else 21 if settings.in_float32() else 10
     errors, sizes = _distances(actual, expected), _distances(jax.tree.map(np.zeros_like, expected), expected)
     largest = max(1, *sizes)
     allowed = _TOLERANCES[bits] * np.where(sizes > _NEGLIGIBLE * largest, sizes, largest)

@@ -1,5 +1,8 @@
 """Random programs give what plain JAX gives, and the fuzzer notices when they do not."""
 
+import os
+import subprocess
+import sys
 import warnings
 
 import jax
@@ -30,6 +33,13 @@ def test_a_random_program_matches_jax(seed, run, pytestconfig):
             program, failure = shrink(program, failure, run)
         message = f"{failure.kind}, with --fuzz {seed}:{seed + 1}\n{failure.details}\n\n{program.source}"
         pytest.fail(message, pytrace=False)
+
+
+@pytest.mark.slow
+def test_without_rounding_the_compiler_changes_nothing():
+    command = [sys.executable, "-m", "pytest", "-qp", "no:cacheprovider", __file__, "-k", "matches_jax", "--fuzz", "12"]
+    done = subprocess.run(command, env=os.environ | {"JAX_ANE_ARITHMETIC": "float32"}, capture_output=True, text=True)
+    assert done.returncode == 0 and "12 passed" in done.stdout, done.stdout
 
 
 def _break_transforms(monkeypatch, fault):

@@ -14,8 +14,9 @@ from jax_ane.compiler.passes.scale import scale
 from jax_ane.compiler.passes.share import share
 from jax_ane.compiler.passes.simplify import fuse, simplify
 from jax_ane.compiler.passes.tile import tile
+from jax_ane.compiler.passes.unround import unround
 from jax_ane.compiler.passes.widen import widen
-from jax_ane.native import mil
+from jax_ane.native import mil, settings
 
 Pass = Callable[[Graph], Graph]
 
@@ -36,6 +37,7 @@ def pipeline(chip: mil.Chip) -> list[Pass]:
         partial(tile, max_extent=chip.max_extent),
         partial(pad, chip=chip),
         partial(keep_to_precedent, max_extent=chip.max_extent),
+        *[unround] * settings.in_float32(),
         report_peaks,
         share,
     ]
