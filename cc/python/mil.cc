@@ -194,7 +194,11 @@ void BindChips(nb::module_& module) {
       .def_ro("max_loaded_programs", &Chip::max_loaded_programs)
       .def_ro("slice_limit", &Chip::slice_limit)
       .def_ro("sum_limit", &Chip::sum_limit)
-      .def_ro("flushes_subnormals", &Chip::flushes_subnormals);
+      .def_ro("flushes_subnormals", &Chip::flushes_subnormals)
+      .def("with_max_extent", [](Chip chip, int64_t max_extent) {
+        chip.max_extent = max_extent;
+        return chip;
+      });
 
   nb::class_<ChipRule>(module, "Rule")
       .def_ro("id", &ChipRule::id)

@@ -9,7 +9,9 @@ import numpy as np
 import jax_ane as ane
 from jax_ane import models
 from jax_ane.bench.timeline import Timeline, record
+from jax_ane.compiler.frontend.preferences import preferring
 from jax_ane.inspection.explain import Explanation
+from jax_ane.models.frozen import held_once
 from jax_ane.training.settings import Settings
 from jax_ane.training.update import init_state, make_update
 
@@ -21,7 +23,7 @@ class Trainer:
         self.config, self.rng = config, np.random.default_rng(settings.seed)
         key = jax.random.key(settings.seed)
         params = models.init(config, key)
-        self.base = params if settings.lora else {}
+        self.base = held_once(params, settings.base_bits) if settings.lora else {}
         trained = models.lora.init(config, params, settings.lora, key) if settings.lora else params
         self.state = init_state(settings, trained).keeping_grads()
 
@@ -32,9 +34,10 @@ class Step:
     def __init__(self, trainer: Trainer, settings: Settings) -> None:
         def objective(trained: models.Params, tokens: jax.Array, base: models.Params) -> Any:
             params = models.lora.attach(base, trained) if base else trained
-            return models.loss_sum(
-                trainer.config, params, tokens, offload=not settings.plain, weight_grads=settings.weight_grads
-            )
+            with preferring(settings.preferences):
+                return models.loss_sum(
+                    trainer.config, params, tokens, offload=not settings.plain, weight_grads=settings.weight_grads
+                )
 
         self.trainer, self.update = trainer, make_update(objective, settings)
         self.shape = (settings.accum, settings.batch, settings.seq_len + 1)

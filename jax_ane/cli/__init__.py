@@ -10,7 +10,7 @@ import os
 import warnings
 from collections.abc import Sequence
 
-from jax_ane.cli import bench, chat, dashboard, doctor, evaluate, export, generate, preview, tokenize, train
+from jax_ane.cli import bench, chat, dashboard, doctor, evaluate, export, generate, preview, tokenize, train, tune
 from jax_ane.cli.terminal import notice
 
 _COMMANDS = {
@@ -23,6 +23,7 @@ _COMMANDS = {
     "chat": chat,
     "export": export,
     "bench": bench,
+    "tune": tune,
     "doctor": doctor,
 }
 

@@ -17,6 +17,20 @@ def add_weight_grads(parser: argparse.ArgumentParser, default: str | None = None
     )
 
 
+def add_layout(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tile",
+        type=int,
+        metavar="N",
+        help="cut longer axes into tiles where a kernel allows it (default: as tuned, or else 0 for the chip's limit)",
+    )
+    parser.add_argument(
+        "--product-rows",
+        choices=("tokens", "channels"),
+        help="what the rows are in a product with a weight (default: as tuned, or else tokens)",
+    )
+
+
 def _place(text: str) -> str | float:
     if text in _PLACES:
         return text

@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--plain", action=argparse.BooleanOptionalAction, help="run in plain float32 JAX, without the device")
     speed_options.add_weight_grads(parser)
+    speed_options.add_layout(parser)
     add(
         "--weights",
         choices=("streamed", "baked"),

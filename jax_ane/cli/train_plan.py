@@ -15,9 +15,9 @@ from jax_ane.cli.corpus import Corpus
 from jax_ane.cli.terminal import notice
 from jax_ane.models import Tokenizer, lora, sources, storage
 from jax_ane.models.storage import Layout
-from jax_ane.training import data, data_files, memory, run_folder
+from jax_ane.training import data, data_files, memory, run_folder, tuned
 from jax_ane.training.run_folder import DataRules
-from jax_ane.training.settings import Settings, longest_default_example
+from jax_ane.training.settings import Settings, flags, longest_default_example
 
 _DEFAULT_MEMORY_SHARE = 0.75  # A length that nobody asked for should not make the machine swap.
 
@@ -61,11 +61,20 @@ def new(args: argparse.Namespace) -> Plan:
     if args.epochs is not None:
         chosen["steps"] = _updates_left(args, corpus, sequences, 0)
     settings = Settings.for_model(config, is_trained=not is_random, **chosen)
+    # Several processes run one program, and may have been tuned differently.
+    if not settings.plain and (args.num_processes or 1) == 1 and (found := tuned.find(config, settings)):
+        settings = _as_tuned(settings, found.applied_to(settings, chosen))
 
     kept_ids = tuple(np.flatnonzero(corpus.occurs).tolist()) if settings.compact_vocab else None
     layout = Layout(config, settings.lora, kept_ids, settings.lora_alpha, settings.lora_targets, settings.base_bits)
     _check_memory(layout.run_config, settings)
     return Plan(model, is_random, layout, settings, tokenizer, corpus, args.adapter, adapter)
+
+
+def _as_tuned(settings: Settings, fields: dict[str, Any]) -> Settings:
+    if changes := {name: value for name, value in fields.items() if value != getattr(settings, name)}:
+        notice(f"As tuned for this device: {flags(changes)}")
+    return dataclasses.replace(settings, **changes)
 
 
 def resumed(args: argparse.Namespace) -> Plan:
@@ -149,10 +158,10 @@ def _chosen(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError("--epochs and --steps both set the length of the run. Give one of them.")
     if args.epochs is not None and not 0 < args.epochs < math.inf:
         raise ValueError(f"--epochs must be finite and positive; got {args.epochs}.")
-    flags = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
     if args.lora_targets is not None:
-        flags["lora_targets"] = lora.target_names(args.lora_targets)
-    return {name: value for name, value in flags.items() if value is not None}
+        given["lora_targets"] = lora.target_names(args.lora_targets)
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _continuing(adapter: lora.Adapter, args: argparse.Namespace) -> dict[str, Any]:

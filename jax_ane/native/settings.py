@@ -14,6 +14,11 @@ def system_root() -> str:
     return os.fsdecode(_native.read_options().system_root)
 
 
+def cache_dir() -> str:
+    """Where what is known of this machine is kept, or nothing if there is no such place."""
+    return os.fsdecode(_native.read_options().cache_dir)
+
+
 def backoff_seconds() -> float:
     """The pause after a failed compile."""
     return _native.read_options().backoff_seconds

@@ -13,6 +13,7 @@ import psutil
 
 import jax_ane as ane
 from jax_ane import models
+from jax_ane.compiler.frontend.preferences import preferring
 from jax_ane.models import Params, Tokenizer
 from jax_ane.models.storage import CHECKPOINT_FILE, Layout
 from jax_ane.native import checks, needs_restart
@@ -168,9 +169,9 @@ def _loss_sum(
     layout: Layout, settings: Settings, recomputed: int, trained: Params, batch: Batch, base: Params, **dropout: Any
 ) -> tuple[jax.Array, jax.Array]:
     config, params = layout.run_config, _whole(layout, trained, base, **dropout)
-    return models.loss_sum(
-        config, params, *batch, offload=not settings.plain, weight_grads=settings.weight_grads, recompute=recomputed
-    )
+    options: dict[str, Any] = {"offload": not settings.plain, "weight_grads": settings.weight_grads}
+    with preferring(settings.preferences):
+        return models.loss_sum(config, params, *batch, recompute=recomputed, **options)
 
 
 def _whole(layout: Layout, trained: Params, base: Params, **dropout: Any) -> Params:

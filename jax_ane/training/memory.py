@@ -8,7 +8,7 @@ import psutil
 
 from jax_ane import models
 from jax_ane.training import footprint
-from jax_ane.training.settings import Settings, flag
+from jax_ane.training.settings import Settings, flags
 
 Estimate = Callable[[models.Config, Settings], int]
 
@@ -85,12 +85,8 @@ def _advice(config: models.Config, settings: Settings, limit_bytes: int, estimat
             return "The weights alone are too large: use --lora with --base-bits 4, or choose a smaller --model."
         else:
             return "The weights alone are too large: choose a smaller --model."
-    flags = [
-        f"{flag(name)} {getattr(smaller, name)}"
-        for name in ("recompute", "batch", "accum", "seq_len")
-        if getattr(smaller, name) != getattr(settings, name)
-    ]
-    return f"Reduce it: {' '.join(flags)} needs about {estimate(config, smaller) / 1e9:,.1f} GB."
+    changes = {name: value for name, value in vars(smaller).items() if value != getattr(settings, name)}
+    return f"Reduce it: {flags(changes)} needs about {estimate(config, smaller) / 1e9:,.1f} GB."
 
 
 def _leanest(settings: Settings) -> Settings:

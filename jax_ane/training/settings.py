@@ -5,6 +5,7 @@ import math
 from typing import Any, Literal
 
 from jax_ane import models
+from jax_ane.compiler.frontend.preferences import Preferences, ProductRows
 from jax_ane.models.transformer import WeightGrads
 
 _SMALL_MODEL_PARAMS = 5_000_000
@@ -55,6 +56,8 @@ class Settings:
     eval_tokens: int = 2048
     plain: bool = False
     weight_grads: WeightGrads = "cpu"
+    tile: int = 0
+    product_rows: ProductRows = "tokens"
     weights: Literal["streamed", "baked"] = "streamed"
 
     def __post_init__(self) -> None:
@@ -64,6 +67,7 @@ class Settings:
             self._require(name, 0 <= getattr(self, name) <= _LARGEST_COUNT, f"from 0 to {_LARGEST_COUNT}")
         for name in ("clip", "weight_decay"):
             self._require(name, 0 <= getattr(self, name) < math.inf, "finite and not negative")
+        self._require("tile", self.tile >= 0 and self.tile % 32 == 0, "0 or a multiple of 32")
         self._require("lr", 0 < self.lr < math.inf, "finite and positive")
         self._require("lora_alpha", self.lora_alpha is None or 0 < self.lora_alpha < math.inf, "finite and positive")
         self._require("lora_dropout", 0 <= self.lora_dropout < 1, "at least 0 and below 1")
@@ -106,6 +110,10 @@ class Settings:
         return None if self.plain or self.weights == "baked" else self.base_bits
 
     @property
+    def preferences(self) -> Preferences:
+        return Preferences(self.tile, self.product_rows)
+
+    @property
     def recompiles(self) -> bool:
         """Whether the weights that change are baked, so that each update needs new programs."""
         return self.weights == "baked" and not self.lora
@@ -123,3 +131,7 @@ def longest_default_example(config: models.Config) -> int:
 def flag(name: str) -> str:
     """Returns how the command line spells a field."""
     return f"--{name.replace('_', '-')}"
+
+
+def flags(fields: dict[str, Any]) -> str:
+    return " ".join(f"{flag(name)} {value}" for name, value in fields.items())

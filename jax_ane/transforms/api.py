@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
+from jax_ane.compiler.frontend import preferences
 from jax_ane.compiler.frontend.function import ON_CPU, remember
 from jax_ane.compiler.frontend.partition import Request
 from jax_ane.compiler.frontend.placement import fuse_whole
@@ -141,7 +142,7 @@ def _request(fn: Callable[..., Any], weight_grads: str | float, is_optional: boo
         raise ValueError(f'weight_grads must be "cpu", "ane", "auto" or a share from 0 to 1, not {weight_grads!r}.')
     named = fn.func if isinstance(fn, functools.partial) else fn
     quoted_name = ascii(getattr(named, "__name__", type(named).__name__))
-    return Request(quoted_name[1:-1], weight_grads, calls.compiled, is_optional)
+    return Request(quoted_name[1:-1], weight_grads, calls.compiled, is_optional, preferences=preferences.current())
 
 
 def _product(w: jax.Array, x: jax.Array) -> jax.Array:

@@ -20,6 +20,7 @@ These strike every program that has one of the traits in a list such as "several
     over_N for more than N operations, constants aside; sole_identity (C17), read_outputs (C24), narrow_ports
     and narrow_products (C25), transposed_input, shared_factor and streamed_attention (C26),
     long_attention (C27), long_softmax (C28), scalar_branch, constant_numerator and batch_broadcast (no precedent).
+slow and slower each add 20 ms to an evaluation of such a program; wide_rows is a product over 128 wide.
 zero_results names one kind of operation, which alone gives zeros. With rest_ms, it is a violation to compile sooner
 than that after a failed compile.
 Caps for each process: max_loaded, max_compiles. The compiled programs of all of a Mac's processes are shared.

@@ -9,6 +9,7 @@
 #include <fstream>
 #include <memory>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "chips/chips.h"
@@ -209,6 +210,9 @@ EnginePort engine_port(const EngineProgram* program, EngineSide side, size_t ind
 EngineError engine_evaluate(EngineProgram* program, const EngineMemory* inputs, const EngineMemory* outputs) {
   if (standin_fault("fail_evaluate")) return engine_status(0x9, "injected fail_evaluate");
   if (standin_fault("cancel_evaluate")) return {kEngineDomain, 34, "Request cancelled"};
+  for (const char* delay : {"slow", "slower"}) {
+    if (program->traits.Match(delay)) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
   if (program->traits.Match("refuse_evaluate")) return engine_status(0x1d, "injected refuse_evaluate");
   std::vector<EngineMemory> given[2] = {{inputs, inputs + program->ports[kEngineInputs].size()},
                                         {outputs, outputs + program->ports[kEngineOutputs].size()}};

@@ -69,6 +69,7 @@ Traits::Traits(EngineSource source, const Program& program) {
   std::map<const Operation*, std::set<const Operation*>> products_of;
   for (const Operation& operation : all) {
     inputs_ += operation.is_input();
+    note("wide_rows", operation.type.columns() > 128 && operation.kind == "matmul");
     note("narrow_ports", operation.is_input() && IsNarrow(operation));
     if (operation.is_input() || operation.kind == "const") continue;
     names_.insert(operation.kind);

@@ -10,6 +10,7 @@ from typing import Any
 from jax_ane.compiler.frontend import quotients
 from jax_ane.compiler.frontend.function import Call, Expr, Function, remember, trace
 from jax_ane.compiler.frontend.host_gradients import HostGradients
+from jax_ane.compiler.frontend.preferences import DEFAULTS, Preferences
 from jax_ane.compiler.ir.graph import UnsupportedError
 
 _ENGINE_SHARES: dict[Any, Any] = {"cpu": 0, "auto": 0, "ane": 1}
@@ -24,6 +25,7 @@ class Region:
     is_weight: tuple[bool, ...]
     weight_grads: str | float  # "cpu", "ane", or the engine's share of the FLOP. balance.py turns "auto" into a share.
     is_optional: bool = False  # Whether XLA takes it back if a transformation of it does not compile.
+    preferences: Preferences = DEFAULTS
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Kernel:
     is_weight: tuple[bool, ...]
     num_outputs: int
     is_tap: tuple[bool, ...] = ()  # For each backward result: whether it stays in float16, with a factor.
+    preferences: Preferences = DEFAULTS
 
     def forward_only(self) -> Kernel:
         inputs, outputs = self.function.inputs[: len(self.is_weight)], self.function.outputs[: self.num_outputs]
@@ -47,7 +50,7 @@ class Kernel:
 @remember
 def primal(region: Region) -> Kernel:
     function = _trace_whole(lambda *args: region.function(*args), region.function.avals)
-    return Kernel(region.name, function, region.is_weight, len(function.outputs))
+    return Kernel(region.name, function, region.is_weight, len(function.outputs), preferences=region.preferences)
 
 
 @remember
@@ -68,7 +71,8 @@ def differentiate(region: Region, perturbed: tuple[bool, ...]) -> tuple[Kernel, 
         moved = _nearest_to_share([x.flop for x in host.products], share)
         host = HostGradients(joint, outputs, gradients, [x and i not in moved for i, x in enumerate(on_host)])
     function = Function(joint.inputs, joint.calls, outputs + list(host.results))
-    return Kernel(region.name, function, region.is_weight, len(outputs), tuple(host.results.values())), host
+    is_tap = tuple(host.results.values())
+    return Kernel(region.name, function, region.is_weight, len(outputs), is_tap, region.preferences), host
 
 
 def _nearest_to_share(sizes: list[int], share: float) -> list[int]:

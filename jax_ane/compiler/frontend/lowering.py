@@ -14,7 +14,9 @@ from jax_ane.compiler.ops.rules import RULES, Operand
 from jax_ane.compiler.ops.view import View
 
 
-def lower(function: Function, is_weight: Sequence[bool], num_forward: int, max_extent: int) -> Graph:
+def lower(
+    function: Function, is_weight: Sequence[bool], num_forward: int, max_extent: int, weights_first: bool = False
+) -> Graph:
     """Inputs after those that `is_weight` describes are cotangents, and outputs after `num_forward` are backward."""
     require_support(function.calls)
     kinds = [Kind.WEIGHT if flag else Kind.OPERAND for flag in is_weight]
@@ -28,7 +30,8 @@ def lower(function: Function, is_weight: Sequence[bool], num_forward: int, max_e
         return views[x] if x.constant is None else View.of(constant(x.constant), x.shape)
 
     for call in function.calls:
-        results = RULES[call.op].lower(*map(view, call.operands), **call.params, max_extent=max_extent)
+        params = call.params | {"weight_first": True} if weights_first and call.op == "dot_general" else call.params
+        results = RULES[call.op].lower(*map(view, call.operands), **params, max_extent=max_extent)
         views.update(zip(call.results, [results] if isinstance(results, View) else results))
     roles = [Result(Phase.FORWARD, i) for i in range(num_forward)]
     roles += [Result(Phase.BACKWARD, i) for i in range(len(function.outputs) - num_forward)]

@@ -11,6 +11,7 @@ from jax_ane.compiler.frontend.function import LAYOUT, Call, Expr, Function
 from jax_ane.compiler.frontend.kernel import Kernel, Region
 from jax_ane.compiler.frontend.lowering import obstacle
 from jax_ane.compiler.frontend.packing import unpack_p
+from jax_ane.compiler.frontend.preferences import DEFAULTS, Preferences
 from jax_ane.compiler.frontend.rounding import rounds
 
 # Regions end here, so that a deep network reuses a few programs of moderate size (C22).
@@ -35,6 +36,7 @@ class Request:
     is_optional: bool = True
     copies: int = 1
     left_out: frozenset[tuple[str, int]] = frozenset()
+    preferences: Preferences = DEFAULTS
 
 
 @dataclass(eq=False)
@@ -63,7 +65,8 @@ def extract(
     results = [y for call in calls for y in call.results if not inside.issuperset(function.users.get(y, ()))]
     is_weight = tuple(not dependences[chosen_from(function, x) or x].on_inputs for x in operands)
     body = Function(operands, every, results)
-    return Dispatch(Region(request.name, body, is_weight, request.weight_grads, request.is_optional), operands, results)
+    region = Region(request.name, body, is_weight, request.weight_grads, request.is_optional, request.preferences)
+    return Dispatch(region, operands, results)
 
 
 def _rearrangements(x: Expr, device: Collection[Call]) -> list[Call]:

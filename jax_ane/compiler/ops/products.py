@@ -8,6 +8,7 @@ from jax_ane.compiler.ir import growth
 from jax_ane.compiler.ir.node import Cost, Node, Op
 from jax_ane.compiler.ir.types import DType, Shape, Type, broadcast_shape, require
 from jax_ane.compiler.ops.emission import Emitter
+from jax_ane.compiler.ops.leaves import INPUT, Kind
 from jax_ane.compiler.ops.moves import reshape
 from jax_ane.compiler.ops.reductions import REDUCE_SUM
 from jax_ane.compiler.ops.rules import rule
@@ -112,9 +113,13 @@ def _free_axes(x: View, batch: Sequence[int], summed: Sequence[int]) -> list[int
     return [axis for axis in range(len(x.shape)) if axis not in (*batch, *summed)]
 
 
+def _is_weight(x: View) -> bool:
+    return x.node.base.op is INPUT and x.node.base.attribute.kind is Kind.WEIGHT
+
+
 @rule("dot_general")
-def contract(a: View, b: View, dimension_numbers: tuple, max_extent: int, **_: Any) -> View:
-    """One batched matmul, which moves as few elements as it can."""
+def contract(a: View, b: View, dimension_numbers: tuple, max_extent: int, weight_first: bool = False, **_: Any) -> View:
+    """One batched matmul, which moves as few elements as it can. With `weight_first`, a weight gives it its rows."""
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     a_free, b_free = _free_axes(a, a_batch, a_summed), _free_axes(b, b_batch, b_summed)
     shape = (*(a.shape[axis] for axis in (*a_batch, *a_free)), *(b.shape[axis] for axis in b_free))
@@ -123,6 +128,8 @@ def contract(a: View, b: View, dimension_numbers: tuple, max_extent: int, **_: A
     right = _Factor.of(b, b_batch, b_summed, len(a_batch) + len(a_free), sizes)
     summed = list(max(left, right, key=lambda x: x.view.node.size).summed)
     if left.ends_free and not right.ends_free:  # The other way round, neither is transposed.
+        left, right = right, left
+    if weight_first and _is_weight(right.view) and not _is_weight(left.view):
         left, right = right, left
 
     # Free axes fold into the rows and the columns. Only those that would make them too long join the batch.

@@ -1,0 +1,66 @@
+"""Finds the fastest way to make an update on this device, by changing one choice at a time."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+import jax_ane as ane
+from jax_ane import models
+from jax_ane.bench.timeline import median
+from jax_ane.bench.trainer import Step, Trainer
+from jax_ane.native import mil
+from jax_ane.training import memory
+from jax_ane.training.settings import Settings
+
+Report = Callable[[dict[str, Any], float | str], None]  # Hears of each change, with its seconds or why it has none.
+
+_LEAST_GAIN = 0.03  # Less is noise, and no reason to leave the programs that are tested most.
+_SMALLEST_TILE, _TILES = 128, 3
+
+
+def fastest(config: models.Config, settings: Settings, runs: int, report: Report) -> Settings:
+    """Starts from `settings`. Every trial has as many sequences in an update."""
+    trainer = Trainer(config, settings)
+    best, best_seconds = settings, _seconds(trainer, settings, runs)
+    report({}, best_seconds)
+    for change in _changes(config, settings):
+        trial = dataclasses.replace(best, **change)
+        try:
+            memory.check_fits(config, trial, memory.machine_bytes())
+            seconds = _seconds(trainer, trial, runs)
+        except (MemoryError, _OffTheDevice) as error:
+            report(change, str(error))
+            continue
+        report(change, seconds)
+        if seconds < (1 - _LEAST_GAIN) * best_seconds:
+            best, best_seconds = trial, seconds
+    return best
+
+
+class _OffTheDevice(RuntimeError):
+    pass
+
+
+def _seconds(trainer: Trainer, settings: Settings, runs: int) -> float:
+    step, before = Step(trainer, settings), ane.stats()
+    step.run()
+    seconds = median([step.run() for _ in range(runs)]).seconds
+    jax.clear_caches()
+    if (ane.stats() - before).fallbacks:
+        raise _OffTheDevice("Some of its programs do not run on the device.")
+    return seconds
+
+
+def _changes(config: models.Config, settings: Settings) -> Iterator[dict[str, Any]]:
+    """The split of dW comes last, since it depends on how fast the rest has become."""
+    sequences = settings.batch * settings.accum
+    for batch in (2**power for power in range(sequences.bit_length())):
+        if batch != settings.batch and sequences % batch == 0:
+            yield {"batch": batch, "accum": sequences // batch}
+    yield {"product_rows": "channels"}
+    longest = min(max(config.vocab_size, config.hidden_dim), mil.chip(ane.device().chip).max_extent)
+    tiles = [2**power for power in range((longest - 1).bit_length()) if 2**power >= _SMALLEST_TILE]
+    yield from ({"tile": tile} for tile in tiles[::-1][:_TILES])
+    yield from ({"weight_grads": place} for place in ("auto", "ane"))

@@ -1,0 +1,38 @@
+"""Choices among equivalent programs that only timing on an engine can settle. `jax-ane tune` times them."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+ProductRows = Literal["tokens", "channels"]
+
+
+class Preferences(NamedTuple):
+    """They change how sums are rounded, and nothing else.
+
+    Attributes:
+      tile: the longest axis of a tensor, as far as a kernel allows that. Zero stands for the chip's limit.
+      product_rows: what the rows are in the result of a product with a weight.
+    """
+
+    tile: int = 0
+    product_rows: ProductRows = "tokens"
+
+
+DEFAULTS = Preferences()
+_current = contextvars.ContextVar("preferences", default=DEFAULTS)
+
+
+def current() -> Preferences:
+    return _current.get()
+
+
+@contextlib.contextmanager
+def preferring(preferences: Preferences) -> Iterator[None]:
+    """Holds for the functions that `kernel` and `offload` return meanwhile, whenever they are called."""
+    token = _current.set(preferences)
+    try:
+        yield
+    finally:
+        _current.reset(token)
