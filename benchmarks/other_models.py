@@ -34,11 +34,25 @@ import test_recurrences
 cross_entropy = lambda logits, labels: optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-def resnet_problem(is_training: bool) -> tuple:
+@jax.custom_vjp
+def rounded(x):
+    """Keeps float16's digits, of the value and of its cotangent, but not its range."""
+    return jax.lax.reduce_precision(x, 8, 10)
+
+
+rounded.defvjp(lambda x: (rounded(x), None), lambda _, g: (rounded(g),))
+
+
+def rounded_convolution(x, w, *args, **options):
+    return rounded(jax.lax.conv_general_dilated(rounded(x), rounded(w), *args, **options))
+
+
+def resnet_problem(is_training: bool, convolution=jax.lax.conv_general_dilated) -> tuple:
     """Eight crops of the two photographs that scikit-learn ships."""
     path = huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     model = networks.resnet18(safetensors.numpy.load_file(path))
     model.train() if is_training else model.eval()
+    model.set_attributes(conv_general_dilated=convolution)
     graph, params, rest = nnx.split(model, nnx.Param, ...)
     photos = sklearn.datasets.load_sample_images().images
     crops = np.array([photo[y : y + 224, x : x + 224] for photo in photos for y in (20, 180) for x in (100, 300)])
@@ -51,21 +65,20 @@ def resnet_problem(is_training: bool) -> tuple:
     return loss, params, images
 
 
-def compare(name: str, loss, *args) -> None:
-    """`loss` also returns its outputs."""
+def compare(name: str, loss, *args) -> tuple:
+    """`loss` also returns its outputs. Returns those, from the device and from plain JAX, and its gradients."""
     fast, plain = (jax.jit(jax.value_and_grad(fn, has_aux=True)) for fn in (ane.offload(loss), loss))
     report, before = ane.explain(fast, *args), ane.stats()
     ((_, ours), gradients), ((_, theirs), expected) = jax.block_until_ready((fast(*args), plain(*args)))
-    spent, rounded = ane.stats() - before, jax.tree.map(lambda x: jnp.float16(x).astype(jnp.float32), args)
+    spent = ane.stats() - before
     print(
         f"{name}: {report.device_flop_share:.1%} of the FLOP, {report.dispatches} dispatches, {spent.retries} retries, "
         f"{spent.fallbacks} fallbacks, {spent.inexact} misses; "
-        f"outputs within {networks.leaf_errors(ours, theirs)[0]:.4f}, "
-        f"same top class: {bool((ours.argmax(-1) == theirs.argmax(-1)).all())}; median gradient within "
-        f"{np.median(networks.leaf_errors(gradients, expected)):.4f}, and in plain JAX with only its arguments in "
-        f"float16 {np.median(networks.leaf_errors(plain(*rounded)[1], expected)):.4f}; projected for an M4 "
+        f"outputs within {networks.leaf_errors(ours, theirs)[0]:.4f}; median gradient within "
+        f"{np.median(networks.leaf_errors(gradients, expected)):.4f}; projected for an M4 "
         f"{report.projected_ms['m4']:.0f} ms"
     )
+    return ours, theirs, expected
 
 
 def stepper(loss, optimizer):
@@ -78,7 +91,11 @@ def stepper(loss, optimizer):
 
 
 def resnet(args: argparse.Namespace) -> None:
-    compare("ResNet-18", *resnet_problem(args.train))
+    ours, theirs, expected = compare("ResNet-18", *resnet_problem(args.train))
+    print(f"The same top class for {(ours.argmax(-1) == theirs.argmax(-1)).sum()} of {len(ours)} images")
+    loss, *arguments = resnet_problem(args.train, rounded_convolution)
+    errors = networks.leaf_errors(jax.jit(jax.grad(loss, has_aux=True))(*arguments)[0], expected)
+    print(f"Plain JAX with its convolutions rounded to float16: median gradient within {np.median(errors):.4f}")
 
 
 def update(args: argparse.Namespace) -> None:

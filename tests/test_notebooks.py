@@ -4,19 +4,24 @@ from pathlib import Path
 
 import pytest
 
+from jax_ane.models import hub
+
 pytestmark = pytest.mark.slow
+HUB_MODELS = ("HuggingFaceTB/SmolLM2-135M", "timm/resnet18.a1_in1k")
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 
 
-def needs_the_hub(path):
-    return [pytest.mark.hub] * ("HuggingFaceTB" in path.read_text(encoding="utf-8"))
+def hub_models(path):
+    return [name for name in HUB_MODELS if name in path.read_text(encoding="utf-8")]
 
 
-@pytest.mark.parametrize("path", [pytest.param(path, id=path.stem, marks=needs_the_hub(path)) for path in NOTEBOOKS])
-def test_notebook(path, tmp_path, request):
+@pytest.mark.parametrize(
+    "path", [pytest.param(path, id=path.stem, marks=[pytest.mark.hub] * bool(hub_models(path))) for path in NOTEBOOKS]
+)
+def test_notebook(path, tmp_path, from_hub):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    if needs_the_hub(path):
-        request.getfixturevalue("smollm2")
+    for name in hub_models(path):
+        from_hub(hub.locate, name, ["*.json", "*.safetensors"])
     notebook = nbformat.read(path, 4)
     nbclient.execute(notebook, cwd=tmp_path, timeout=900)
     kinds = {kind for cell in notebook.cells for output in cell.get("outputs", ()) for kind in output.get("data", ())}

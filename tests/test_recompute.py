@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cases import spending
 
 import jax_ane as ane
 
@@ -59,6 +60,14 @@ def test_a_checkpoint_frees_the_tape_and_changes_no_bit(name):
     spent = ane.stats() - before
     assert spent.dispatches - spent.retries == 3 * 2 * DEPTH  # Each kernel runs forward twice, and backward once.
     assert spent.recomputes == 0  # No tape was lost.
+
+
+@pytest.mark.parametrize("wrap", [unchanged, jax.checkpoint])
+def test_explain_counts_what_runs(wrap):
+    step = jax.jit(GRADIENTS["kernels"](wrap))
+    jax.block_until_ready(step(LAYERS, X))
+    report, (_, spent) = ane.explain(step, LAYERS, X), spending(step, LAYERS, X)
+    assert (report.dispatches, report.weight_bytes) == (spent.dispatches - spent.retries, spent.weight_bytes_staged)
 
 
 def test_under_schedule_xla_keeps_only_each_layers_input():

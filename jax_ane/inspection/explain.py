@@ -152,6 +152,15 @@ def _bodies(call: Call) -> list[Any]:
     return [] if call.op == "pallas_call" else list(jax_internals.jaxprs_in_params(call.params))
 
 
+def _staged_by_itself(forward: Call) -> list[str]:
+    """The layouts of the weights for which a call has no ticket, as under `jax.checkpoint`."""
+    kernel = forward.params["kernel"]
+    weights = [i for i, is_weight in enumerate(kernel.is_weight) if is_weight]
+    tickets = zip(weights, forward.operands[len(kernel.is_weight) :])
+    unstaged = (i for i, x in tickets if x.op == calls.stage_p.name and not x.params["layout"])
+    return [calls.compiled(kernel).layouts[i] for i in unstaged]
+
+
 class _Counter:
     def __init__(self) -> None:
         self.report, self.saw_jax_ane = Explanation(), False
@@ -172,9 +181,13 @@ class _Counter:
                 for i, layout in calls.compiled(kernel).layouts.items():
                     staged[call.operands[i], layout] = times
             elif call.primitive is calls.stage_p:
-                staged[call.operands[0], call.params["layout"]] = times
-            elif call.primitive in (calls.forward_p, calls.backward_p):
-                self._dispatch(call.params["kernel"], call.primitive is calls.backward_p, times)
+                if layout := call.params["layout"]:
+                    staged[call.operands[0], layout] = times
+            elif call.primitive is calls.forward_p:
+                self._dispatch(call.params["kernel"], 0, times)
+                self.report.weight_bytes += times * sum(map(plan.staged_bytes, _staged_by_itself(call)))
+            elif call.primitive is calls.backward_p:
+                self._dispatch(call.params["kernel"], 1, times)
             elif call.primitive is calls.weight_grad_p:
                 length = call.operands[0].shape[-2 if call.params["summed_first"][0] else -1]
                 self.report.weight_grad_flop += 2 * times * length * math.prod(call.results[0].shape)

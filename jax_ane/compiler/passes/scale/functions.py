@@ -91,6 +91,8 @@ def _root(kind: growth.Root, scaler: Scaler, node: Node, x: Scaled) -> Scaled:
 @apply.register
 def _normalization(kind: growth.Normalization, scaler: Scaler, node: Node, x: Scaled, root_eps: Scaled) -> Scaled:
     scaler.check(x)
+    if kind.gives_factor:  # A dead channel's factor is one over epsilon's root, which fits only near the natural scale.
+        x = scaler.rescale(x, scaler.variable(NATURAL, scaler.is_cotangent))
     result = like(node, x, scaler.rescale(root_eps, x.exponent))
     if kind.gives_factor:
         return scaler.value(result, -x.exponent, Rule.POWER, [x], peak=-1, slack=math.inf, budget=0)
