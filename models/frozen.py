@@ -22,10 +22,10 @@ def table_bits(size: int, bits: int) -> int:
 
 
 def held_once(params: Params, bits: int) -> Params:
-    """Returns the weights as `ane.resident` keeps them in so many bits. Those that are quantized already stay so."""
+    """Returns the weights as `ane.resident` keeps them in so many bits. Those that it holds already stay as they are."""
 
     def hold(name: str, w: Any) -> Any:
-        if any(part.dtype == jnp.uint8 for part in jax.tree.leaves(w)):
+        if any(isinstance(part, jax.Array) and part.dtype in (jnp.uint8, jnp.float16) for part in jax.tree.leaves(w)):
             return w
         if name in PER_TOKEN:
             return _table(w, table_bits(w.shape[0] * w.shape[1], bits))

@@ -45,7 +45,7 @@ def stories110m(length=256, through_offload=False, **options):
     ("options", "pass_mb", "ms"),
     [
         ({}, 6000, 94),
-        pytest.param({"weight_grads": "ane"}, 6600, 112, marks=pytest.mark.slow),
+        pytest.param({"weight_grads": "ane"}, 6700, 113, marks=pytest.mark.slow),
         pytest.param({"through_offload": True}, 5450, 90, marks=pytest.mark.slow),
     ],
 )

@@ -17,7 +17,6 @@
 #include "apple/system.h"
 
 namespace ane::apple {
-namespace {
 
 // A lock that stays where it is, and that the system releases when its holder dies.
 class MachineLock {
@@ -40,8 +39,6 @@ class MachineLock {
  private:
   const int descriptor_;
 };
-
-}  // namespace
 
 // The threads of one process share its turn. A process holds `queue_` while it waits for `engine_`, so that a
 // busy one cannot take turn after turn.

@@ -37,7 +37,7 @@ Witness AsLongAs(Match match, Program (*make)(int64_t)) {
     for (const mil::Operation& operation : program.operations) {
       if (match(program, operation)) length = std::max<int64_t>(length, operation.type.columns());
     }
-    return make(length);
+    return make((length + kRowMultiple - 1) / kRowMultiple * kRowMultiple);  // C14
   };
 }
 

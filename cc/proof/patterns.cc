@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <utility>
+#include <vector>
 
 #include "mil/types.h"
 
@@ -138,7 +139,18 @@ bool HasLongAttention(const Program& program) {
 }
 
 bool HasStreamedAttention(const Program& program) {
-  return Count(program, OfKind("matmul")) > 1 && Count(program, GivesAttentionWeights) > 1;
+  // Counts the attention weights that reach a product.
+  std::vector<bool> is_multiplied(program.operations.size());
+  int64_t weights = 0;
+  for (size_t id = program.operations.size(); id-- > 0;) {
+    const Operation& operation = program.operations[id];
+    if (!is_multiplied[id] && operation.kind != "matmul") continue;
+    weights += GivesAttentionWeights(program, operation);
+    for (const auto& [name, values] : operation.arguments) {
+      for (ValueId x : values) is_multiplied[x] = true;
+    }
+  }
+  return weights > 1;
 }
 
 bool HasSeveralPorts(const Program& program) {

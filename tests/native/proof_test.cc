@@ -139,7 +139,7 @@ TEST(ProofFormsGiveTheSameBits) {
       for (const proof::Feature& feature : proof::Features()) {
         if (random() % 4 == 0) style.insert(&feature);
       }
-      const proof::Draft draft = Restyle(example.source.code, style, ChipNamed("m1"));
+      const proof::Draft draft = proof::Restyle(example.source.code, style, ChipNamed("m1"));
       const std::string name = proof::NameOf(draft.style);
       CHECK(example.Run(*LoadForm(draft.form, example.source.weights, *device), *device) == expected,
             name + mil::ToString(shape));
@@ -159,7 +159,7 @@ TEST(ProofRemediesCureTheirWitnesses) {
     const ProgramSource source{feature.name, mil::Code(feature.witness(example.source.code.program())), ""};
     CHECK(feature.is_in(source.code.program()), feature.name);
     if (!feature.avoid) continue;
-    const proof::Draft draft = Restyle(source.code, {&feature}, ChipNamed("m1"));
+    const proof::Draft draft = proof::Restyle(source.code, {&feature}, ChipNamed("m1"));
     CHECK(!draft.Find(feature) || feature.remedy == "equal surfaces", feature.name);
     const mil::Signature signature = SignatureOf(source.code.program());
     const auto finding = proof::Prover(signature, *reference, source, nullptr, reporter)
