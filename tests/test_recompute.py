@@ -58,7 +58,7 @@ def test_a_checkpoint_frees_the_tape_and_changes_no_bit(name):
     expected, before = jax.block_until_ready(kept(LAYERS, X)), ane.stats()
     jax.tree.map(np.testing.assert_array_equal, dropped(LAYERS, X), expected)
     spent = ane.stats() - before
-    # Each kernel runs forward twice, and backward once. Unscheduled, later JAX runs a layer's first kernel a third time.
+    # Each kernel runs forward twice, and backward once. Unscheduled, later JAX runs the first a third time.
     assert spent.dispatches - spent.retries - 3 * 2 * DEPTH in ((0, DEPTH) if name == "kernels" else (0,))
     assert spent.recomputes == 0  # No tape was lost.
 
