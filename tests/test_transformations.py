@@ -162,3 +162,16 @@ def test_shard_map_over_two_devices():
 def test_two_processes_share_the_compilation_cache(tmp_path):
     assert run_script("cached.py", tmp_path, "swiglu", "gelu").split() == ["miss", "miss"]
     assert run_script("cached.py", tmp_path, "gelu", "swiglu").split() == ["hit", "hit"]
+
+
+@pytest.mark.parametrize("place", [ane.kernel, ane.offload])
+@pytest.mark.parametrize("weight_axis", [None, 0])
+def test_each_element_of_a_vmap_takes_its_own_branch_of_a_gradient(place, weight_axis):
+    def gradients(place):
+        branches = place(lambda w, x: jnp.tanh(x @ w) @ w), place(lambda w, x: jax.nn.silu(x @ w.T) @ w)
+        loss = lambda w, x, choice: jnp.sum(jax.lax.cond(choice, *branches, w, x) ** 2)
+        return jax.jit(jax.vmap(jax.grad(loss, (0, 1)), (weight_axis, 0, 0)))
+
+    w, x = np.random.default_rng(0).standard_normal((2, 3, 32, 32), np.float32) / 6
+    args = w if weight_axis == 0 else w[0], x, np.array([True, False, True])
+    assert_close(gradients(place)(*args), gradients(lambda fn: fn)(*args))

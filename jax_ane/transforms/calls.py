@@ -189,10 +189,20 @@ def one_by_one(call: Callable[..., Any], args: list[Any], mapped: tuple[bool, ..
     return jax.lax.map(lambda rows: call(*with_changed(args, mapped, rows)), list(compress(args, mapped)))
 
 
+def _without_mapped_tickets(
+    args: list[Any], mapped: tuple[bool, ...], kernel: Kernel
+) -> tuple[list[Any], tuple[bool, ...]]:
+    """A mapped `cond` mixes its branches' tickets. Without them, a call stages its weights and makes its tape anew."""
+    places = range(len(kernel.is_weight), _first_cotangent(kernel))
+    is_mixed = tuple(is_mapped and i in places for i, is_mapped in enumerate(mapped))
+    args = [_NO_TICKET if drops else x for x, drops in zip(args, is_mixed)]
+    return args, tuple(is_mapped and not drops for is_mapped, drops in zip(mapped, is_mixed))
+
+
 def _batch_forward(
     size: int, args: list[Any], mapped: tuple[bool, ...], kernel: Kernel, **params: Any
 ) -> tuple[list, list]:
-    out_axes = [0] * kernel.num_outputs + [None]
+    (args, mapped), out_axes = _without_mapped_tickets(args, mapped, kernel), [0] * kernel.num_outputs + [None]
     if _can_map(kernel, mapped, size):
         return forward_p.bind(*args, kernel=_map_kernel(kernel, mapped, size), **params), out_axes
     without_tape = lambda *row: forward_p.bind(*row, kernel=kernel.forward_only())[:-1]
@@ -248,6 +258,7 @@ def _with_axis(x: Any, is_mapped: bool, size: int) -> Any:
 
 
 def _batch_backward(size: int, args: list[Any], mapped: tuple[bool, ...], kernel: Kernel) -> tuple[list, list]:
+    args, mapped = _without_mapped_tickets(args, mapped, kernel)
     if not _can_map(kernel, mapped, size):
         return one_by_one(partial(backward_p.bind, kernel=kernel), args, mapped), [0] * 2 * len(kernel.is_tap)
     first = _first_cotangent(kernel)
