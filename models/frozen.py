@@ -22,7 +22,7 @@ def table_bits(size: int, bits: int) -> int:
 
 
 def held_once(params: Params, bits: int) -> Params:
-    """Returns the weights as `ane.resident` keeps them in so many bits. Those that it holds already stay as they are."""
+    """Returns the weights as `ane.resident` keeps them in so many bits. Those that it holds already stay so."""
 
     def hold(name: str, w: Any) -> Any:
         if any(isinstance(part, jax.Array) and part.dtype in (jnp.uint8, jnp.float16) for part in jax.tree.leaves(w)):
