@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_ane.models import architectures, tensor_files
+from jax_ane.models import config_json, tensor_files
 from jax_ane.models.architectures import ARCHITECTURES, WITH_VISION, Architecture
 from jax_ane.models.config import Config
 from jax_ane.models.files import creating, read_json, reading, write_json
@@ -53,7 +53,7 @@ _VISION_PARTS = ("vision_tower", "multi_modal_projector")
 def load_config(folder: Path) -> Config:
     contents = read_json(folder / CONFIG_FILE)
     with reading(folder / CONFIG_FILE):
-        return architectures.read(contents)
+        return config_json.read(contents)
 
 
 class Place(NamedTuple):
@@ -85,7 +85,7 @@ def places(config: Config, architecture: Architecture) -> dict[str, Place]:
 
 def architecture_of(config: Config) -> Architecture:
     """Returns the architecture that an export gives the model, which is the one that it came as, if any."""
-    return ARCHITECTURES[architectures.write(config)["model_type"]]
+    return ARCHITECTURES[config_json.write(config)["model_type"]]
 
 
 class _Stored(NamedTuple):
@@ -210,4 +210,4 @@ def save(folder: Path, config: Config, params: Params, tokenizer: Tokenizer | No
 
 def describe(config: Config) -> dict[str, Any]:
     """Returns the contents of config.json, or raises ValueError if no architecture can express the model."""
-    return architectures.write(config)
+    return config_json.write(config)
