@@ -11,8 +11,6 @@ print CPU-seconds and peak memory. `shapes` runs one small function at many shap
 import argparse
 import gc
 import multiprocessing
-import resource
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -20,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
+from peak import peak_gb
 
 import jax_ane as ane
 
@@ -53,8 +52,7 @@ def compile_gradient(model, depth, offloaded):
     gradient = jax.jit(jax.grad(ane.offload(loss) if offloaded else loss))
     start = time.process_time()
     gradient.lower(params, array((TOKENS, WIDTH))).compile()
-    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return time.process_time() - start, peak_bytes / 1e9
+    return time.process_time() - start, peak_gb()
 
 
 def compare(model, depths):

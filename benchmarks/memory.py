@@ -17,6 +17,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+from peak import peak_gb
 
 from jax_ane import models
 from jax_ane.models import huggingface, tensor_files
@@ -69,10 +70,9 @@ def measure(model: str, flags: list[str], work: Path) -> str:
             sys.exit(output)
         last = json.loads((Path(out) / "metrics.jsonl").read_text().splitlines()[-1])
     print(output, file=sys.stderr)
-    peak_gb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     estimate = re.findall(r"Memory: about ([\d.]+) GB", output)[0]
     return (
-        f"{model} {' '.join(flags)}: peak {peak_gb:.2f} GB, estimate {estimate} GB, "
+        f"{model} {' '.join(flags)}: peak {peak_gb(usage):.2f} GB, estimate {estimate} GB, "
         f"last update {last['seconds']:.1f} s, {usage.ru_utime + usage.ru_stime:.0f} CPU-seconds in all"
     )
 

@@ -8,7 +8,6 @@ It needs the `oracles` and `test` extras. Nothing here measures an engine, unles
 """
 
 import argparse
-import resource
 import statistics
 import sys
 import time
@@ -23,6 +22,7 @@ import psutil
 import safetensors.numpy
 import sklearn.datasets
 from flax import nnx
+from peak import peak_gb
 
 import jax_ane as ane
 from jax_ane.bench import sleeping
@@ -113,10 +113,6 @@ def update(args: argparse.Namespace) -> None:
     if not args.plain:
         with sleeping.null_device():
             print(f"The host alone: {median_ms():,.0f} ms")
-
-
-def peak_gb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def cnn(_: argparse.Namespace) -> None:

@@ -6,13 +6,12 @@ It needs the `oracles` extra.
 """
 
 import argparse
-import resource
-import sys
 import time
 
 import peft
 import torch
 import transformers
+from peak import peak_gb
 
 
 def main() -> None:
@@ -31,8 +30,7 @@ def main() -> None:
     model(tokens, labels=tokens, use_cache=False).loss.backward()
     optimizer.step()
     seconds = time.perf_counter() - began
-    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    print(f"{args.model}, {args.seq_len} tokens, {args.dtype}: peak {peak_gb:.2f} GB, update {seconds:.1f} s")
+    print(f"{args.model}, {args.seq_len} tokens, {args.dtype}: peak {peak_gb():.2f} GB, update {seconds:.1f} s")
 
 
 if __name__ == "__main__":
