@@ -145,13 +145,11 @@ def init(config: Config, params: Params, rank: int, key: jax.Array, targets: Ite
     check_params(config, params)
     leaves, structure = jax.tree.flatten_with_path(shapes(config, rank, targets))
 
-    @jax.jit  # One draw in one executable: each shape drawn by itself would be compiled by itself.
-    def draw(key: jax.Array) -> list[jax.Array]:
-        rows = [x.shape[0] for path, x in leaves if path[-1].key == "a"]
-        normals = iter(jnp.split(jax.random.normal(key, (sum(rows), rank), jnp.float32), np.cumsum(rows[:-1])))
-        return [next(normals) * x.shape[0] ** -0.5 if path[-1].key == "a" else jnp.zeros_like(x) for path, x in leaves]
-
-    return jax.tree.unflatten(structure, draw(key))
+    # Under one `jit`, XLA would compile the generator anew for every leaf.
+    rows = [x.shape[0] for path, x in leaves if path[-1].key == "a"]
+    normals, starts = jax.random.normal(key, (sum(rows), rank), jnp.float32), iter(np.cumsum([0, *rows]))
+    draw = lambda count: jax.lax.dynamic_slice_in_dim(normals, next(starts), count) * count**-0.5
+    return structure.unflatten([draw(x.shape[0]) if path[-1].key == "a" else jnp.zeros_like(x) for path, x in leaves])
 
 
 def continuing(fresh: Params, scale: float, earlier: Adapter) -> Params:

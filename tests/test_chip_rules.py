@@ -50,6 +50,7 @@ BROKEN = [
     ("C18", one("exp").replace("= exp(", "= rsqrt(")),
     ("C19", one("exp").replace("= exp(", "= gelu(")),
     ("C20", program(conv, (2, 32, 1, 32), (32, 32, 1, 1))),
+    ("C29", program(conv, (1, 32, 1, 47), (32, 32, 1, 16))),
     ("C21", one("exp").replace("= exp(", "= square(")),
     ("C21", program(lambda op, x: op("mul", x=0.0, y=op("reduce_sum", x=x, axes=[3], keep_dims=True)), SQUARE)),
     ("C22", program(chain, SQUARE)),

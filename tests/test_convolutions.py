@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import standin
 from cases import assert_close, spending
 from jax import lax
 
@@ -66,6 +67,53 @@ def test_any_convolution_and_both_its_gradients(seed):
     weight_grads = ("cpu", "ane")[seed % 2]
     spent = assert_matches(fn, *args, reference=twin, weight_grads=weight_grads)
     assert (spent.weight_grad_calls > 0) == (weight_grads == "cpu")
+
+
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(i, marks=pytest.mark.slow) for i in range(3, 30))])
+def test_any_convolution_with_frozen_filters(seed):
+    fn, twin, (w, x) = random_convolution(seed)
+    w = jnp.asarray(w)
+    with ane.resident(w, bake=True):
+        ours, spent = spending(jax.jit(lambda w, x: with_gradients(functools.partial(ane.kernel(fn), w), x)), w, x)
+    assert_close(ours, with_gradients(functools.partial(twin, w), x), 3e-3)
+    assert (spent.dispatches - spent.retries, spent.fallbacks) == (2, 0)
+
+
+WITHOUT_MATMUL = """
+import jax, numpy as np
+from cases import assert_close, squared
+from networks import ResNet, nnx
+
+import jax_ane as ane
+
+model = ResNet(nnx.Rngs(0), (32, 64), 32)
+model.eval()
+graph, state = nnx.split(model)
+fn, x = lambda state, x: nnx.merge(graph, state)(x), np.random.default_rng(0).standard_normal((2, 32, 32, 3), "f")
+frozen = ane.freeze(fn, state)
+assert_close(frozen(x), fn(state, x), 3e-3)
+assert_close(jax.grad(squared(frozen))(x), jax.grad(squared(fn), 1)(state, x), 5e-2)
+assert ane.stats().fallbacks == 0
+"""
+
+
+@pytest.mark.slow
+def test_a_frozen_network_runs_on_an_engine_that_has_only_conv(tmp_path):
+    counts = standin.Mac(tmp_path).run(WITHOUT_MATMUL, refuse_compile="matmul")
+    assert counts["evaluations"] > 0 == counts["failed_compiles"]
+
+
+def test_baked_filters_are_projected_to_save_passes_and_may_be_int8():
+    fn = lambda w, x: jnp.tanh(lax.conv(jnp.tanh(lax.conv(x, w[0], (1, 1), "SAME")), w[1], (2, 2), "SAME"))
+    rng = np.random.default_rng(0)
+    w, x = list(rng.standard_normal((2, 64, 64, 3, 3), "f") / 24), rng.standard_normal((4, 64, 16, 16), "f")
+    report = ane.explain(fn, w, x)
+    assert report.programs[0].conv_work.pass_bytes < report.programs[0].work.pass_bytes / 2
+    assert report.projected_ms_with_baked_filters["m4"] < report.projected_ms["m4"]
+    assert "with baked filters" in str(report)
+    y, spent = spending(ane.freeze(fn, w, int8="all", calibration=[(x,)]), x)
+    assert_close(y, fn(w, x), 2e-2)
+    assert 1 < spent.weight_bytes_baked / np.size(w) < 1.02
 
 
 def random_pooling(seed):

@@ -91,7 +91,7 @@ constexpr ChipRule kRules[] = {
     {"C29",
      "A conv's kernel is at most the limit wide, and a max_pool's at most 8",
      "compile failure",
-     "compiler",
+     "checker",
      {13, 13, 13, 15, 13, 15},
      "ane-guide and hwnpu on M1, and 751K's study on M4 and M6"},
 };

@@ -159,7 +159,7 @@ class Executor {
     const Matrices a(step.a), b(step.b), c(step.c);
     const bool flush = chip_ && chip_->flushes_subnormals;
     const float floor = flush ? kHalfMinNormal : 0;
-    const bool vanishes = chip_ && a.columns.size % chip_->contraction_multiple != 0;  // C14.
+    const bool vanishes = chip_ && !step.has_taps && a.columns.size % chip_->contraction_multiple;  // C14.
     const float ceiling = chip_ ? chip_->sum_limit : std::numeric_limits<float>::infinity();
     std::vector<Product> products;
     for (size_t i = 0; i < c.batch.count(); ++i) {

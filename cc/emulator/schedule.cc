@@ -6,6 +6,7 @@
 
 #include "device/device.h"
 #include "emulator/constants.h"
+#include "emulator/patches.h"
 #include "emulator/step_builder.h"
 #include "mil/types.h"
 
@@ -231,13 +232,16 @@ class Scheduler {
   }
 
   void LowerConv(ValueId id, const mil::ArgumentReader& in) {
-    const Shape &x = ShapeOf(in.Value("x")), &y = ShapeOf(id);
-    const View weight = steps_.Reshaped(ViewOf(in.Value("weight")), {y[1], x[1]});
-    const View image = steps_.Reshaped(ViewOf(in.Value("x")), {x[0], x[1], x[2] * x[3]});
-    const Shape product = {y[0], y[1], y[2] * y[3]};
+    const mil::Convolution conv(in);
+    const View patches = Patches(steps_, conv, ViewOf(in.Value("x")));
+    const Shape& y = ShapeOf(id);
+    const Shape product = {conv.batch, conv.groups, conv.outputs / conv.groups, y[2] * y[3]};
+    const int64_t summed = conv.inputs / conv.groups * conv.taps();
+    const View weight = steps_.Reshaped(ViewOf(in.Value("weight")), {conv.groups, product[2], summed});
+    const View image = steps_.Reshaped(patches, {conv.batch, conv.groups, summed, product[3]});
     const std::optional<View> in_place = Allocate(id).Reshaped(product);
     if (!in_place || in_place->axes.back().stride != 1) values_[id].view = steps_.Dense(y);
-    steps_.Multiply(weight, false, image, false, *values_[id].view->Reshaped(product));
+    steps_.Multiply(weight, false, image, false, *values_[id].view->Reshaped(product), conv.taps() > 1);
   }
 
   NodeId Fuse(Function function, const std::vector<ValueId>& operands, float parameter, const Shape& shape) {

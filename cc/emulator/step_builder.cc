@@ -58,8 +58,9 @@ View StepBuilder::Reshaped(const View& view, const Shape& shape) {
   return in_place ? *in_place : *Copied(view).Reshaped(shape);
 }
 
-void StepBuilder::Multiply(const View& a, bool transpose_a, const View& b, bool transpose_b, const View& c) {
-  MatmulStep step{MatrixOperand(a, transpose_a, c), MatrixOperand(b, transpose_b, c), c};
+void StepBuilder::Multiply(const View& a, bool transpose_a, const View& b, bool transpose_b, const View& c,
+                           bool has_taps) {
+  MatmulStep step{MatrixOperand(a, transpose_a, c), MatrixOperand(b, transpose_b, c), c, has_taps};
   // Batch axes that share `b` and continue the rows of `a` and `c` make one taller product.
   for (size_t axis = c.axes.size() - 2; axis-- > 0;) {
     Axis &a_rows = step.a.axes.end()[-2], &c_rows = step.c.axes.end()[-2];

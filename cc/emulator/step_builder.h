@@ -23,7 +23,8 @@ class StepBuilder {
   // The same elements, moved if reading them in order would jump about in memory.
   View Streamable(const View& view);
   View Reshaped(const View& view, const mil::Shape& shape);
-  void Multiply(const View& a, bool transpose_a, const View& b, bool transpose_b, const View& c);
+  void Multiply(const View& a, bool transpose_a, const View& b, bool transpose_b, const View& c,
+                bool has_taps = false);
 
   bool HasRoom(int step, size_t count) const;
   // The last step if it can take a node that must not run before step `earliest`, or else a new one.

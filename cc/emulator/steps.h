@@ -57,6 +57,7 @@ struct RowStep {
 // last.
 struct MatmulStep {
   View a, b, c;
+  bool has_taps = false;  // Of a convolution with several, which C14 does not concern.
 };
 
 using Step = std::variant<MapStep, TransposeStep, RowStep, MatmulStep>;

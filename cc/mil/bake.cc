@@ -30,24 +30,27 @@ std::string_view BytesOf(const std::vector<T>& values) {
 class Baker {
  public:
   Baker(const Program& program, const std::map<size_t, BakedInput>& inputs)
-      : old_(program.operations), signature_(SignatureOf(program)), values_(old_.size()) {
-    for (const auto& [position, input] : inputs) baked_.emplace(signature_.inputs.at(position).value, input);
-  }
+      : old_(program.operations), signature_(SignatureOf(program)), baked_(program, inputs), values_(old_.size()) {}
 
   Baked Build() && {
     for (const Port& port : signature_.inputs) {
-      if (!baked_.contains(port.value)) values_[port.value].plain = builder_.Input(port.name, port.type);
+      if (!baked_.Has(port.value)) values_[port.value].plain = builder_.Input(port.name, port.type);
     }
     for (ValueId id = 0; id < std::ssize(old_); ++id) {
-      if (!old_[id].is_input() && old_[id].kind != "const" && !Convolve(id) && !StayChannelFirst(id)) {
-        values_[id].plain = Copy(old_[id], [&](ValueId x) { return Plain(x); });
+      if (old_[id].is_input() || old_[id].kind == "const" || baked_.Has(id)) continue;
+      if (Convolve(id) || StayChannelFirst(id)) continue;
+      Arguments replaced;
+      if (old_[id].kind == "conv" && baked_.Has(Argument(id, "weight"))) {
+        replaced["weight"] = {Filters(Argument(id, "weight"), Use::kAsFilters)};
       }
+      values_[id].plain = Copy(old_[id], [&](ValueId x) { return Plain(x); }, replaced);
     }
     for (const Port& port : signature_.outputs) builder_.Output(port.name, Plain(port.value));
     return {builder_.program(), blobs_.file()};
   }
 
  private:
+  enum class Use { kAsFilters, kSummingRows, kSummingColumns };
   struct Value {
     std::optional<ValueId> plain, channel_first;
     bool began_channel_first = false;
@@ -87,8 +90,8 @@ class Baker {
     if (old_[id].kind == "const") return builder_.Constant(old_[id].attributes.at("val"));
     Value& value = values_[id];
     if (!value.plain) {
-      value.plain = baked_.contains(id)
-                        ? builder_.Constant(blobs_.Add(old_[id].type, BytesOf(Dense(id, false))))
+      value.plain = baked_.Has(id)
+                        ? builder_.Constant(blobs_.Add(old_[id].type, BytesOf(baked_.Dense(id))))
                         : Transpose(*value.channel_first, kFromChannelFirst);
     }
     return *value.plain;
@@ -125,36 +128,22 @@ class Baker {
     return true;
   }
 
-  std::vector<Half> Dense(ValueId id, bool transposed) const {
-    const BakedInput& input = baked_.at(id);
-    const size_t rows = old_[id].type.rows(), columns = old_[id].type.columns();
-    std::vector<Half> dense(rows * columns);
-    for (size_t first = 0; first < columns; first += 32) {  // In strips, for the cache's sake.
-      for (size_t row = 0; row < rows; ++row) {
-        for (size_t column = first; column < std::min(first + 32, columns); ++column) {
-          dense[transposed ? column * rows + row : row * columns + column] =
-              input.values[row * input.row_stride + column];
-        }
-      }
-    }
-    return dense;
-  }
-
-  // The matrix as [out, in, 1, 1].
-  ValueId Filters(ValueId id, bool sums_rows) {
-    if (const auto found = filters_.find({id, sums_rows}); found != filters_.end()) return found->second;
-    const Shape& matrix = old_[id].type.shape;
-    const Shape shape = {matrix[sums_rows ? 3 : 2], matrix[sums_rows ? 2 : 3], 1, 1};
-    const std::vector<Half> dense = Dense(id, sums_rows);
-    return filters_[{id, sums_rows}] =
-               baked_.at(id).is_int8 ? Quantized(dense, shape)
+  // As [out, in, height, width]. A matrix has one tap.
+  ValueId Filters(ValueId id, Use use) {
+    if (const auto found = filters_.find({id, use}); found != filters_.end()) return found->second;
+    Shape shape = old_[id].type.shape;
+    if (use == Use::kSummingRows) shape = {shape[3], shape[2], 1, 1};
+    if (use == Use::kSummingColumns) shape = {shape[2], shape[3], 1, 1};
+    const std::vector<Half> dense = use == Use::kSummingRows ? baked_.Transposed(id) : baked_.Dense(id);
+    return filters_[{id, use}] = baked_.IsInt8(id)
+                                     ? Quantized(dense, shape)
                                      : builder_.Constant(blobs_.Add({DType::kFp16, shape}, BytesOf(dense)));
   }
 
   ValueId Quantized(const std::vector<Half>& dense, const Shape& shape) {
     std::vector<int8_t> rounded(dense.size());
     std::vector<Half> scales(shape[0]);
-    std::vector<float> row(shape[1]);
+    std::vector<float> row(dense.size() / scales.size());
     for (size_t i = 0; i < scales.size(); ++i) {
       HalfToFloat(&dense[i * row.size()], row.data(), row.size());
       scales[i] = QuantizeChannel(row, {&rounded[i * row.size()], row.size()});
@@ -169,19 +158,20 @@ class Baker {
   bool Convolve(ValueId id) {
     if (old_[id].kind != "matmul" || old_[id].type.shape.size() != 4) return false;
     const auto is_matrix = [&](ValueId x) {
-      return baked_.contains(x) && old_[x].type.shape[0] * old_[x].type.shape[1] == 1;
+      return baked_.Has(x) && old_[x].type.shape[0] * old_[x].type.shape[1] == 1;
     };
     const ValueId x = Argument(id, "x"), y = Argument(id, "y");
     if (is_matrix(x) == is_matrix(y)) return false;
     const bool on_right = is_matrix(y);
     const bool x_sums_rows = Numbers(id, "transpose_x")[0] != 0,
                y_sums_rows = Numbers(id, "transpose_y")[0] == 0;
+    const Use use = (on_right ? y_sums_rows : x_sums_rows) ? Use::kSummingRows : Use::kSummingColumns;
     const ValueId data = on_right ? x : y;
     const ValueId input =
         (on_right ? x_sums_rows : y_sums_rows) ? Transpose(Plain(data), {0, 2, 1, 3}) : ChannelFirst(data);
     const ValueId result =
         builder_.Op("conv", {{"x", {input}},
-                             {"weight", {on_right ? Filters(y, y_sums_rows) : Filters(x, x_sums_rows)}},
+                             {"weight", {Filters(on_right ? y : x, use)}},
                              {"strides", Constant(Literal::Ints({1, 1}))},
                              {"dilations", Constant(Literal::Ints({1, 1}))},
                              {"pad", Constant(Literal::Ints({0, 0, 0, 0}))},
@@ -193,9 +183,9 @@ class Baker {
 
   const std::vector<Operation>& old_;
   const Signature signature_;
-  std::map<ValueId, BakedInput> baked_;
+  const BakedValues baked_;
   std::vector<Value> values_;
-  std::map<std::pair<ValueId, bool>, ValueId> filters_;
+  std::map<std::pair<ValueId, Use>, ValueId> filters_;
   Builder builder_;
   BlobWriter blobs_;
 };

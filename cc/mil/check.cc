@@ -5,6 +5,7 @@
 #include <string>
 
 #include "mil/blob.h"
+#include "mil/convolution.h"
 #include "mil/types.h"
 
 namespace ane::mil {
@@ -117,6 +118,17 @@ class Checker {
       Report(14, operation, "sums " + std::to_string(length) + " products");
   }
 
+  void CheckConvolution(const Operation& operation, const Convolution& conv, bool has_constant_weight) {
+    const auto say = [](int64_t n) { return std::to_string(n); };
+    if (conv.taps() == 1) CheckContraction(operation, conv.inputs / conv.groups);
+    if (conv.inputs > chip_.max_extent) Report(4, operation, "reads " + say(conv.inputs) + " channels");
+    if (!has_constant_weight && conv.batch > 1) Report(20, operation, "has batch " + say(conv.batch));
+    if (!has_constant_weight && conv.groups > 1) Report(20, operation, "has " + say(conv.groups) + " groups");
+    if (const int64_t width = conv.slides[1].window; width > RuleNumbered(29).LimitOn(chip_.name)) {
+      Report(29, operation, "is " + say(width) + " wide");
+    }
+  }
+
   void CheckArguments(const Operation& operation) {
     const ArgumentReader in(program_, operation);
     const auto source = [&](const char* name) -> const Operation& {
@@ -126,12 +138,7 @@ class Checker {
     if (kind == "matmul") {
       CheckContraction(operation, in.TypeOf("x").shape.end()[in.Flag("transpose_x") ? -2 : -1]);
     } else if (kind == "conv") {
-      const Shape& x = in.TypeOf("x").shape;
-      CheckContraction(operation, x[1]);
-      if (x[1] > chip_.max_extent) Report(4, operation, "reads " + std::to_string(x[1]) + " channels");
-      if (x[0] > 1 && !source("weight").kind.starts_with("const")) {
-        Report(20, operation, "has batch " + std::to_string(x[0]));
-      }
+      CheckConvolution(operation, Convolution(in), source("weight").kind.starts_with("const"));
     } else if (kind == "concat") {
       const size_t axis = in.Axis("axis", operation.type.shape.size()), parts = in.Values("values").size();
       if (axis != 1) Report(9, operation, "joins on axis " + std::to_string(axis));

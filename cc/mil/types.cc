@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "mil/convolution.h"
+
 namespace ane::mil {
 namespace {
 
@@ -161,18 +163,10 @@ Type Matmul(const Reader& in) {
 }
 
 Type Conv(const Reader& in) {
-  const Shape &x = ShapeOf(in, "x"), &weight = ShapeOf(in, "weight");
-  Require(x.size() == 4 && weight == Shape{weight.empty() ? 0 : weight[0], x[1], 1, 1},
-          "needs `x` [N, in, H, W] and `weight` [out, in, 1, 1], not " + ToString(x) + " and " +
-              ToString(weight));
-  const auto is = [&](std::string_view name, const Shape& plain) {
-    return !in.Has(name) || in.Ints(name) == plain;
-  };
-  Require(is("strides", {1, 1}) && is("dilations", {1, 1}) && is("pad", {0, 0, 0, 0}) &&
-              (!in.Has("groups") || in.Int("groups") == 1) &&
-              (!in.Has("pad_type") || in.String("pad_type") == "valid"),
-          "needs unit strides and dilations, one group and \"valid\" padding");
-  return {DType::kFp16, {x[0], weight[0], x[2], x[3]}};
+  ShapeOf(in, "x");
+  ShapeOf(in, "weight");
+  const Convolution conv(in);
+  return {DType::kFp16, {conv.batch, conv.outputs, conv.slides[0].positions, conv.slides[1].positions}};
 }
 
 Type Quantize(const Reader& in) {

@@ -240,26 +240,21 @@ void Evaluation::EvaluateOnDevice(const PhaseCall& call) {
       constants[i] = found->second;
   }
   const auto probes = [&](int seed) {
-    std::optional<proof::ProbeInputs> probe;
-    if (call.rehearse) probe = call.rehearse(runtime_, plan_, call, seed);
-    for (auto at = constants.rbegin(); probe && at != constants.rend(); ++at) {
-      probe->surfaces.erase(probe->surfaces.begin() + at->first);
-    }
-    return probe;
+    return call.rehearse ? call.rehearse(runtime_, plan_, call, seed) : std::nullopt;
   };
-  const Programs::Request request{call.name, call.mil, &call.phase != &plan_.phases[0], probes};
-  std::shared_ptr<Executable> program;
-  if (!constants.empty() && !(program = runtime_.programs().Baked(request, constants))) {
+  const Programs::Request request{call.name, call.mil, call.phase.conv_mil, &call.phase != &plan_.phases[0],
+                                  probes};
+  std::optional<Programs::WithInputs> baked;
+  if (!constants.empty() && !(baked = runtime_.programs().Baked(request, constants))) {
     runtime_.AnnounceOnce("baked",
                           std::to_string(proof::Loader::kMaxWithWeights) +
                               " programs have baked weights, and the engine can keep no more loaded; "
                               "the rest stream theirs in float16");
-    constants.clear();
   }
-  if (!program) program = runtime_.programs().Streaming(request);
+  const std::shared_ptr<Executable> program = baked ? baked->executable : runtime_.programs().Streaming(request);
   std::vector<Surface*> inputs, outputs;
   for (size_t i = 0; i < call.phase.inputs.size(); ++i) {
-    if (!constants.contains(i)) inputs.push_back(slots_[call.phase.inputs[i]].get());
+    if (!baked || std::ranges::binary_search(baked->inputs, i)) inputs.push_back(slots_[call.phase.inputs[i]].get());
   }
   for (int slot : call.phase.outputs) outputs.push_back(slots_[slot].get());
   Stopwatch stopwatch(runtime_.stats().device_ns);

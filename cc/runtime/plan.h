@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -112,8 +113,11 @@ struct Phase {
   std::vector<int> watched;    // Values; one may appear several times.
   std::vector<int> variables;  // Chosen in this phase, in this order.
   int end_value;               // Values from here on belong to a later phase.
+  // The same program with `conv` in place of its sums over taps, for baked filters only (C20). It lacks the
+  // inputs that it does not need. Empty if the program has no such sums.
+  std::string conv_mil = "";
   ANE_FIELDS(inputs, outputs, weights, operands, results, zeros, scalar_slot, scalars, peak_slot, watched,
-             variables, end_value)
+             variables, end_value, conv_mil)
 };
 
 struct Plan {

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 #include <deque>
-
-#include "mil/bake.h"
+#include <utility>
 
 namespace ane {
 namespace {
@@ -11,16 +10,42 @@ namespace {
 // This bounds memory only. A program that has been unloaded must be compiled again in any case.
 constexpr size_t kMaxRemembered = proof::Loader::kMaxLoaded;
 
-mil::Baked BakeTiles(const mil::Program& program, const WeightTiles& inputs) {
-  std::deque<SurfaceLock> locks;
-  std::map<size_t, mil::BakedInput> values;
-  for (const auto& [position, input] : inputs) {
-    const StagedWeight& weight = *input.weight;
-    values[position] = {locks.emplace_back(*weight.surfaces[input.tile], Surface::Access::kRead).data<Half>(),
-                        RowStrideBytes(weight.layout[input.tile].slot().columns) / sizeof(Half),
-                        weight.baking == Baking::kInt8};
+// Holds the surfaces of a program's baked inputs, which it finds by their names.
+class LockedTiles {
+ public:
+  LockedTiles(const mil::Program& original, const WeightTiles& tiles) {
+    const mil::Signature signature = SignatureOf(original);
+    for (const auto& [position, input] : tiles) {
+      const StagedWeight& weight = *input.weight;
+      by_name_[signature.inputs.at(position).name] = {
+          locks_.emplace_back(*weight.surfaces[input.tile], Surface::Access::kRead).data<Half>(),
+          RowStrideBytes(weight.layout[input.tile].slot().columns) / sizeof(Half),
+          weight.baking == Baking::kInt8};
+    }
   }
-  return mil::Bake(program, values);
+
+  std::map<size_t, mil::BakedInput> For(const mil::Program& program) const {
+    const mil::Signature signature = SignatureOf(program);
+    std::map<size_t, mil::BakedInput> inputs;
+    for (size_t i = 0; i < signature.inputs.size(); ++i) {
+      if (const auto at = by_name_.find(signature.inputs[i].name); at != by_name_.end()) inputs[i] = at->second;
+    }
+    return inputs;
+  }
+
+ private:
+  std::deque<SurfaceLock> locks_;
+  std::map<std::string, mil::BakedInput> by_name_;
+};
+
+// The positions among the inputs of `original` of those that `baked` still has.
+std::vector<size_t> RemainingInputs(const mil::Program& original, const mil::Program& baked) {
+  const std::vector<mil::Port> before = SignatureOf(original).inputs, after = SignatureOf(baked).inputs;
+  std::vector<size_t> positions;
+  for (size_t i = 0; i < before.size(); ++i) {
+    if (std::ranges::count(after, before[i].name, &mil::Port::name)) positions.push_back(i);
+  }
+  return positions;
 }
 
 }  // namespace
@@ -42,7 +67,7 @@ std::shared_ptr<Executable> Programs::Streaming(const Request& request) {
   });
 }
 
-std::shared_ptr<Executable> Programs::Baked(const Request& request, const WeightTiles& inputs) {
+std::optional<Programs::WithInputs> Programs::Baked(const Request& request, const WeightTiles& inputs) {
   Sweep();
   BakedProgram wanted;
   for (const auto& [position, input] : inputs) {
@@ -53,17 +78,38 @@ std::shared_ptr<Executable> Programs::Baked(const Request& request, const Weight
   for (const BakedProgram& known : baked_) {
     if (known.inputs == wanted.inputs && known.original.text() == request.mil) return known.program;
   }
-  if (baked_.size() >= proof::Loader::kMaxWithWeights) return nullptr;
+  if (baked_.size() >= proof::Loader::kMaxWithWeights) return std::nullopt;
 
   wanted.original = CodeOf(request.mil);
-  mil::Baked baked = BakeTiles(wanted.original.program(), inputs);
+  mil::Baked baked = Bake(request, inputs);
   stats_.weight_bytes_baked += baked.weights.size();
-  wanted.program = ladder_.Load({.name = request.name,
-                                 .code = mil::Code(baked.program),
-                                 .weights = std::move(baked.weights),
-                                 .is_backward = request.is_backward},
-                                request.probes);
+  const std::vector<size_t> remaining = RemainingInputs(wanted.original.program(), baked.program);
+  const auto probes = [&](int seed) {
+    std::optional<proof::ProbeInputs> probe = request.probes(seed);
+    if (probe) {
+      auto all = std::exchange(probe->surfaces, {});
+      for (size_t position : remaining) probe->surfaces.push_back(std::move(all.at(position)));
+    }
+    return probe;
+  };
+  wanted.program = {ladder_.Load({.name = request.name,
+                                  .code = mil::Code(baked.program),
+                                  .weights = std::move(baked.weights),
+                                  .is_backward = request.is_backward},
+                                 probes),
+                    remaining};
   return baked_.emplace_back(std::move(wanted)).program;
+}
+
+mil::Baked Programs::Bake(const Request& request, const WeightTiles& inputs) {
+  const mil::Code original = CodeOf(request.mil);
+  const LockedTiles tiles(original.program(), inputs);
+  if (!request.conv_mil.empty()) {
+    const mil::Code code = CodeOf(request.conv_mil);
+    const auto values = tiles.For(code.program());
+    if (mil::BakedValues(code.program(), values).HasAllFilters()) return mil::Bake(code.program(), values);
+  }
+  return mil::Bake(original.program(), tiles.For(original.program()));
 }
 
 void Programs::Sweep() {

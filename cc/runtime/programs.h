@@ -5,9 +5,11 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "mil/bake.h"
 #include "proof/ladder.h"
 #include "runtime/lru_cache.h"
 #include "runtime/residents.h"
@@ -26,9 +28,13 @@ using WeightTiles = std::map<size_t, WeightTile>;
 class Programs {
  public:
   struct Request {
-    const std::string &name, &mil;
+    const std::string &name, &mil, &conv_mil;  // See Phase::conv_mil.
     bool is_backward;
-    proof::ProbeMaker probes;  // Makes the inputs that are not baked.
+    proof::ProbeMaker probes;  // Makes all the inputs of `mil`.
+  };
+  struct WithInputs {
+    std::shared_ptr<Executable> executable;
+    std::vector<size_t> inputs;  // The positions of those that it still takes.
   };
 
   Programs(proof::Ladder& ladder, Stats& stats);
@@ -38,9 +44,9 @@ class Programs {
 
   // The program that takes its weights as inputs.
   std::shared_ptr<Executable> Streaming(const Request& request);
-  // The program without the inputs at these positions, or null if no more such programs can stay loaded. It
+  // The program without the inputs at these positions, or none if no more such programs can stay loaded. It
   // serves one layer, and goes when those weights do.
-  std::shared_ptr<Executable> Baked(const Request& request, const WeightTiles& inputs);
+  std::optional<WithInputs> Baked(const Request& request, const WeightTiles& inputs);
   // Drops the baked programs whose weights are no longer resident.
   void Sweep();
 
@@ -49,8 +55,10 @@ class Programs {
     mil::Code original;
     std::vector<std::pair<size_t, const Surface*>> inputs;  // Compared only while `weights` are alive.
     std::vector<std::weak_ptr<const StagedWeight>> weights;
-    std::shared_ptr<Executable> program;
+    WithInputs program;
   };
+
+  mil::Baked Bake(const Request& request, const WeightTiles& inputs);
 
   proof::Ladder& ladder_;
   Stats& stats_;

@@ -2,7 +2,7 @@
 //
 // A record lists its fields once, with ANE_FIELDS. Its writer, its reader, its Python class and the fingerprint
 // of its format all follow from that list. The text is a heading, and then numbers: the fields in order, with a
-// vector as its length and its items.
+// vector or a string as its length and its items.
 #pragma once
 
 #include <cstdint>
@@ -36,6 +36,8 @@ template <class T>
 concept Record = requires { T::kFieldNames; };
 template <class T>
 concept Vector = std::is_same_v<T, std::vector<typename T::value_type>>;
+template <class T>
+concept String = std::is_same_v<T, std::string>;
 
 template <Record T, class Visit>
 void ForEachField(T& record, Visit visit) {
@@ -51,6 +53,8 @@ std::string Schema() {
     return schema + "}";
   } else if constexpr (Vector<T>) {
     return "[" + Schema<typename T::value_type>() + "]";
+  } else if constexpr (String<T>) {
+    return "s";
   } else if constexpr (std::is_enum_v<T>) {
     return "(" + std::string(NamesOf(T{})) + ")";
   } else {
@@ -79,6 +83,8 @@ void Write(std::ostream& out, const T& x) {
   } else if constexpr (Vector<T>) {
     Write(out, x.size());
     for (const auto& item : x) Write(out, item);
+  } else if constexpr (String<T>) {
+    out << x.size() << ' ' << x;
   } else if constexpr (std::is_enum_v<T>) {
     Write(out, static_cast<int>(x));
   } else {
@@ -95,6 +101,11 @@ void Read(std::istream& in, T& x) {
     Read(in, length);
     Require(length >= 0, "a length is negative");
     while (length-- > 0) Read(in, x.emplace_back());
+  } else if constexpr (String<T>) {
+    int length;
+    Read(in, length);
+    Require(in.get() == ' ' && length >= 0, "a length is negative");
+    for (char c; length-- > 0; x += c) Require(static_cast<bool>(in.get(c)), "a text is cut short");
   } else if constexpr (std::is_enum_v<T>) {
     int position;
     Read(in, position);

@@ -38,6 +38,7 @@ class ProgramReport:
     dispatches: int = 0
     ir: str = field(default="", repr=False)  # The final graph, from which `mil` was printed.
     work: Work = field(default=Work(), repr=False)  # What the cost model counts.
+    conv_work: Work = field(default=Work(), repr=False)  # The same once its convolutions' filters are baked.
 
 
 @dataclass
@@ -106,6 +107,12 @@ class Explanation(Report):
         """A projection of the engine's time by chip, from others' published figures. It is no measurement."""
         return {chip: rates.engine_ms(self.work) for chip, rates in RATES.items()}
 
+    @property
+    def projected_ms_with_baked_filters(self) -> dict[str, float]:
+        """The same where `freeze` or `resident(bake=True)` holds every convolution's filters."""
+        work = total(program.conv_work.times(program.dispatches) for program in self.programs)
+        return {chip: rates.engine_ms(work) for chip, rates in RATES.items()}
+
     def __repr__(self) -> str:
         return str(self)
 
@@ -121,13 +128,16 @@ class Explanation(Report):
         unknown = list(self.uncounted.items())
         parts = {chip: rates.engine_parts_ms(self.work) for chip, rates in RATES.items()}
         times = [(chip, sum(ms.values()), *ms.values()) for chip, ms in parts.items()]
+        columns = ("chip", "in all", *parts[REFERENCE_CHIP])
+        if (baked := self.projected_ms_with_baked_filters) != self.projected_ms:
+            columns, times = (*columns, "with baked filters"), [(*row, baked[row[0]]) for row in times]
         caveat = f"not measured ({projection.distance_from_published_runs()})"
         return [
             Table("Counts for one call", (), totals),
             Table("Programs", ("kernel", "pass", "dispatches", *each), programs),
             Table("Left to XLA", ("source", "operations", "FLOP", "reason"), left),
             *[Table("Not counted, since their cost is unknown", ("operation", "source"), unknown)] * bool(unknown),
-            Table(f"Projected engine time in ms, {caveat}", ("chip", "in all", *parts[REFERENCE_CHIP]), times),
+            Table(f"Projected engine time in ms, {caveat}", columns, times),
         ]
 
 
@@ -207,9 +217,8 @@ class _Counter:
             flop = total_flop(function.calls) - forward_flop if phase else forward_flop
             size_bytes = sum(2 * math.prod(compiled.slots[x]) for x in program.phase.inputs + program.phase.outputs)
             direction = ("forward", "backward")[phase]
-            entry = ProgramReport(
-                kernel.name, direction, program.mil, flop, size_bytes, ir=program.ir, work=program.work
-            )
+            counts = program.work, program.conv_work
+            entry = ProgramReport(kernel.name, direction, program.mil, flop, size_bytes, 0, program.ir, *counts)
             self._programs[program.mil] = entry
             self.report.programs.append(entry)
         if program.mil:

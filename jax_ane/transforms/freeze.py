@@ -1,7 +1,7 @@
 """Functions with their weights baked into their programs."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +20,7 @@ from jax_ane.transforms.tracing import Traced, is_array, is_dynamic_input, trace
 
 
 class _Linear(NamedTuple):
-    """A product of an activation with a matrix that is made from the parameters alone."""
+    """A product or a convolution of an activation with a matrix that is made from the parameters alone."""
 
     call: Call
     side: int  # The matrix's place among the operands.
@@ -30,8 +30,16 @@ class _Linear(NamedTuple):
     def x(self) -> Expr:
         return self.call.operands[1 - self.side]
 
+    @property
+    def is_convolution(self) -> bool:
+        return self.call.op == "conv_general_dilated"
+
     def axes(self, side: int) -> tuple[int, ...]:
-        return tuple(self.call.params["dimension_numbers"][0][side])
+        """Those that are summed."""
+        numbers = self.call.params["dimension_numbers"]
+        if self.is_convolution:
+            return tuple(numbers.rhs_spec[1:] if side else numbers.lhs_spec[1:2])
+        return tuple(numbers[0][side])
 
     def flat(self, array: Any, side: int) -> np.ndarray:
         """An operand as [K, all other axes]."""
@@ -42,6 +50,13 @@ class _Linear(NamedTuple):
         shape, axes = self.call.operands[side].shape, self.axes(side)
         others = [1 if broadcast else n for i, n in enumerate(shape) if i not in axes]
         return np.moveaxis(matrix.reshape([shape[i] for i in axes] + others), range(len(axes)), axes)
+
+
+def _has_a_matrix(call: Call, fixed: Container[Expr]) -> bool:
+    if call.op == "conv_general_dilated":
+        return call.operands[1] in fixed
+    is_product = call.op == "dot_general" and not call.params["dimension_numbers"][1][0]
+    return is_product and any(x in fixed for x in call.operands)
 
 
 class Layer(NamedTuple):
@@ -112,7 +127,7 @@ class Frozen(Report):
             if any(fixed) and all(fixed) and not call.has_effects:
                 earlier = {c: None for x in call.operands for c in recipes.get(x, ())}
                 recipes.update({y: [*earlier, call] for y in call.results})
-            elif call.op == "dot_general" and any(fixed) and not call.params["dimension_numbers"][1][0]:
+            elif _has_a_matrix(call, recipes):
                 w = call.operands[side := call.operands[1] in recipes]
                 linear = _Linear(call, side, Function(params, recipes[w], [w]))
                 if w.is_float and 0 not in w.shape:
@@ -131,6 +146,7 @@ class Frozen(Report):
     def _calibrate(self, samples: Iterable[Sequence[Any]], tolerance: float) -> None:
         seen: dict[tuple[Function, ...], tuple[tuple[_Linear, ...], bool, list[np.ndarray]]] = {}
         gather = jax.jit(lambda function, arrays: function(*arrays), static_argnums=0)
+        inputs = None
         for inputs in samples:
             if not isinstance(inputs, tuple):
                 raise TypeError(f"freeze: each calibration sample is a tuple of inputs, not {type(inputs).__name__}.")
@@ -138,11 +154,13 @@ class Frozen(Report):
             groups = self._linears(function)
             before_products = Function(function.inputs, function.calls, [group[0].x for group in groups])
             for group, x in zip(groups, gather(before_products, arrays)):
+                if any(linear.is_convolution for linear in group):  # Their inputs stay in float16.
+                    continue
                 # Errors in the last layer go straight into the result, where no later sum averages them out.
                 is_last = len(groups) > 1 and not any(linear.call in before_products.calls for linear in group)
                 rows = seen.setdefault(tuple(linear.recipe for linear in group), (group, is_last, []))[2]
                 rows.append(group[0].flat(x, 1 - group[0].side).T)
-        if not seen:
+        if inputs is None:
             raise ValueError('freeze: int8="all" needs calibration, a sequence of input tuples such as [(x,), ...].')
         for key, (group, is_last, rows) in seen.items():
             choice = None if is_last else quantization.calibrate(np.concatenate(rows), list(map(self._weights, group)))
@@ -217,7 +235,7 @@ def freeze(
 ) -> Frozen:
     """Offloads `fn(params, *inputs)` with the matrices among `params` compiled into its programs.
 
-    Linear layers become 1x1 convolutions with constant weights. Gradients still flow to the inputs. Each layer needs
+    Linear layers and convolutions become `conv` with constant weights. Gradients still flow to the inputs. Each layer needs
     programs of its own: past 80 of them the rest stream their weights, with a notice. The programs are unloaded when
     the result is collected.
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from jax_ane.compiler.backend.emit import emit
 from jax_ane.compiler.backend.split import Piece, split
 from jax_ane.compiler.ir.graph import Graph, Phase
+from jax_ane.compiler.ir.node import ancestors
 from jax_ane.compiler.ir.printer import show
 from jax_ane.compiler.ir.types import Shape
 from jax_ane.compiler.ir.verifier import verify
 from jax_ane.compiler.ir.work import ELEMENT_BYTES, Work, work_of
+from jax_ane.compiler.ops.native_conv import CONV, chosen
 from jax_ane.compiler.passes.pipeline import name_of, pipeline
 from jax_ane.native import mil, plan
 
@@ -23,6 +25,7 @@ class Program:
     mil: str
     ir: str
     work: Work
+    conv_work: Work  # With its filters baked.
     weights: tuple[int, ...]
     operands: tuple[int, ...]
     phase: plan.Phase
@@ -70,5 +73,9 @@ def compile_graph(graph: Graph, chip: mil.Chip, record: Callable[[str, Graph | s
 
 def _finish(piece: Piece, chip: mil.Chip) -> Program:
     verify(piece.graph)
-    text = emit(piece.graph, chip) if piece.graph.outputs else ""
-    return Program(text, show(piece.graph), work_of(piece.graph), piece.weights, piece.operands, piece.phase)
+    by_taps, by_conv = (chosen(piece.graph, flag) for flag in (False, True))
+    filters = [node.operands[1] for node in by_conv.nodes if node.op is CONV]
+    phase = plan.Phase(**piece.fields, conv_mil=emit(by_conv, chip) if filters else "")
+    text, work = emit(by_taps, chip) if by_taps.outputs else "", work_of(by_taps)
+    conv_work = work_of(by_conv, folded=set(ancestors(filters))) if filters else work
+    return Program(text, show(by_taps), work, conv_work, piece.weights, piece.operands, phase)

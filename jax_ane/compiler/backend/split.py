@@ -1,6 +1,7 @@
 """Cuts the graph into a forward and a backward program, and numbers the surfaces that they use."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from jax_ane.compiler.backend.taps import choose_taps
 from jax_ane.compiler.backend.windows import window
@@ -24,7 +25,7 @@ class Piece:
     graph: Graph
     weights: tuple[int, ...]
     operands: tuple[int, ...]
-    phase: plan.Phase
+    fields: dict[str, Any]  # Of its `plan.Phase`, all but those that hold MIL.
 
 
 def split(graph: Graph, chip: mil.Chip) -> tuple[list[Piece], list[Shape]]:
@@ -79,7 +80,7 @@ class _Splitter:
         peaks = [(slot_of(node), role.range_values) for node, role in outputs if isinstance(role, Peaks)]
         peak_slot, watched = peaks[0] if peaks else (NO_SLOT, ())
 
-        description = plan.Phase(
+        description = dict(
             inputs=inputs + [scalar_slot] * bool(scalars),
             outputs=list(output_slots.values()),
             weights=list(weights.values()),

@@ -1,7 +1,7 @@
 """What a program asks of the engine, added up from its operations' costs. rates.py turns it into time."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from jax_ane.compiler.ir.graph import Graph
@@ -35,13 +35,13 @@ def total(works: Iterable[Work]) -> Work:
     return Work(*map(sum, zip(*works)))
 
 
-def work_of(program: Graph) -> Work:
-    """Of one dispatch. The program's leaves and outputs are its surfaces."""
+def work_of(program: Graph, folded: Container[Node] = ()) -> Work:
+    """Of one dispatch. The program's leaves and outputs are its surfaces, and `folded` nodes are constants."""
     if not program.outputs:
         return Work()
     surfaces = [node for node in program.nodes if node.shape and not node.operands] + [x.node for x in program.outputs]
     dispatch = Work(dispatches=1, surface_bytes=sum(map(_surface_bytes, surfaces)))
-    return total([dispatch, *map(work_of_node, program.nodes)])
+    return total([dispatch, *(work_of_node(x) for x in program.nodes if x not in folded)])
 
 
 def work_of_node(node: Node) -> Work:

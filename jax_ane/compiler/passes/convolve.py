@@ -24,11 +24,14 @@ from jax_ane.compiler.ops.convolutions import (
 )
 from jax_ane.compiler.ops.elementwise import emit_as
 from jax_ane.compiler.ops.layout import extend
+from jax_ane.compiler.ops.moves import reshape, unmoved
+from jax_ane.compiler.ops.native_conv import EITHER
 from jax_ane.compiler.ops.products import MATMUL, contract
 from jax_ane.compiler.ops.reductions import REDUCE_SUM
 from jax_ane.compiler.ops.sliding import Slide, in_pairs, interleave, read, spanned
 from jax_ane.compiler.ops.tiling import tile_by_tile
 from jax_ane.compiler.ops.view import View, concatenate
+from jax_ane.compiler.passes.baked_filters import or_by_conv
 from jax_ane.native import ROW_MULTIPLE, mil
 
 # The last addition of a sum over taps. The backward program should be given its result, and not every term.
@@ -58,9 +61,14 @@ def convolve(graph: Graph, chip: mil.Chip) -> Graph:
 
 
 def _terms(result: Node, operands: tuple[Node, ...]) -> list[Node]:
-    nodes = [x for x in ancestors([result], operands) if x not in operands]
+    """Where `conv` makes no terms, its result stands in for them."""
+    given = {*operands, *map(unmoved, operands)}  # A move of an operand may fold into the operand's own.
+    nodes = [x for x in ancestors([result], given) if x not in given]
     has_sums = any(x.op in (_TOTAL, REDUCE_SUM) for x in nodes)
-    return [x for x in nodes if has_sums and x.op in (MATMUL, MUL)]
+    terms = {x: x for x in nodes if has_sums and x.op in (MATMUL, MUL)}
+    for by_taps, by_conv in (x.operands for x in nodes if x.op is EITHER):
+        terms |= {x: EITHER(x, reshape(by_conv, x.shape)) for x in ancestors([by_taps], given) if x in terms}
+    return list(terms.values())
 
 
 def _total(terms: list[View]) -> View:
@@ -77,7 +85,7 @@ def _starts(slide: Slide, phase: int, is_flipped: bool) -> list[tuple[int, int]]
 
 def _product_a_tap(conv: Convolution, image: View, filters: View, chip: mil.Chip) -> View:
     slides, flipped = dict(zip(SPACE, conv.slides)), dict(zip(SPACE, conv.flipped))
-    space = space_order(image.order)
+    space, as_given = space_order(image.order), (image, filters)
     is_depthwise = image.shape[COLUMNS] == 1 < image.shape[GROUPS]
     for axis in () if is_depthwise else (WIDTH, HEIGHT):
         if image.shape[COLUMNS] < ROW_MULTIPLE and slides[axis].window > 1 and slides[axis].base_dilation == 1:
@@ -105,7 +113,11 @@ def _product_a_tap(conv: Convolution, image: View, filters: View, chip: mil.Chip
         starts = (_starts(slides[axis], phase, flipped[axis]) for axis, phase in zip(SPACE, phases))
         terms = list(itertools.starmap(term, itertools.product(*starts)))
         shape = (image.shape[GROUPS], *(slides[axis].run for axis in SPACE), image.shape[ROWS], filters.shape[COLUMNS])
-        return _total(terms) if terms else image.full(0, shape)
+        if not terms:
+            return image.full(0, shape)
+        given = zip(SPACE, conv.slides, phases)
+        taps = {axis: (slide, _starts(slide, phase, flipped[axis])) for axis, slide, phase in given}
+        return or_by_conv(_total(terms), *as_given, taps, chip)
 
     down, across = slides[HEIGHT], slides[WIDTH]
     rows = [[in_phases(i, j) for j in range(across.phases)] for i in range(down.phases)]
