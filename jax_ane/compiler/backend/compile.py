@@ -15,6 +15,7 @@ from jax_ane.compiler.ir.verifier import verify
 from jax_ane.compiler.ir.work import ELEMENT_BYTES, Work, work_of
 from jax_ane.compiler.ops.native_conv import CONV, chosen
 from jax_ane.compiler.passes.pipeline import name_of, pipeline
+from jax_ane.compiler.passes.share import share
 from jax_ane.native import mil, plan
 
 
@@ -74,6 +75,7 @@ def compile_graph(graph: Graph, chip: mil.Chip, record: Callable[[str, Graph | s
 def _finish(piece: Piece, chip: mil.Chip) -> Program:
     verify(piece.graph)
     by_taps, by_conv = (chosen(piece.graph, flag) for flag in (False, True))
+    by_conv = share(by_conv)  # One result has stood in for many watched terms.
     filters = [node.operands[1] for node in by_conv.nodes if node.op is CONV]
     phase = plan.Phase(**piece.fields, conv_mil=emit(by_conv, chip) if filters else "")
     text, work = emit(by_taps, chip) if by_taps.outputs else "", work_of(by_taps)

@@ -34,6 +34,8 @@ from jax_ane.compiler.ops.view import View, concatenate
 from jax_ane.compiler.passes.baked_filters import or_by_conv
 from jax_ane.native import ROW_MULTIPLE, mil
 
+_MOST_UNFOLDED = 3  # Taps. No copy of a wide image is larger than this many times the image.
+
 # The last addition of a sum over taps. The backward program should be given its result, and not every term.
 _TOTAL = Op("total", ADD.infer, None, tile_by_tile, emit_as("add"), cost=Cost(is_heavy=True))
 
@@ -88,7 +90,7 @@ def _product_a_tap(conv: Convolution, image: View, filters: View, chip: mil.Chip
     space, as_given = space_order(image.order), (image, filters)
     is_depthwise = image.shape[COLUMNS] == 1 < image.shape[GROUPS]
     for axis in () if is_depthwise else (WIDTH, HEIGHT):
-        if image.shape[COLUMNS] < ROW_MULTIPLE and slides[axis].window > 1 and slides[axis].base_dilation == 1:
+        if _repays_unfolding(image, axis, slides[axis], chip):
             image = _unfolded(image, axis, slides[axis], flipped[axis], chip.max_extent)
             filters, slides[axis] = _taps_as_inputs(filters, axis), Slide(1, slides[axis].positions)
     if not is_depthwise:  # Once, where `pad` would do it for every tap.
@@ -124,8 +126,16 @@ def _product_a_tap(conv: Convolution, image: View, filters: View, chip: mil.Chip
     return interleave([interleave(row, WIDTH, across.positions) for row in rows], HEIGHT, down.positions)
 
 
+def _repays_unfolding(image: View, axis: int, slide: Slide, chip: mil.Chip) -> bool:
+    """With a few channels, each tap's product would be mostly padding. And a few taps in a row cost as many bytes side
+    by side as one after another, where their products also have to be rounded, added and watched."""
+    channels = image.shape[COLUMNS]
+    is_short_row = axis == WIDTH and slide.window <= _MOST_UNFOLDED and slide.window * channels <= chip.max_extent
+    return slide.window > 1 and slide.base_dilation == 1 and (channels < ROW_MULTIPLE or is_short_row)
+
+
 def _unfolded(image: View, axis: int, slide: Slide, is_flipped: bool, max_extent: int) -> View:
-    """Makes the taps along one axis into channels. With a few channels, each tap's product would be mostly padding."""
+    """Makes the taps along one axis into channels."""
     other = HEIGHT + WIDTH - axis
     order, batch = [COLUMNS, GROUPS, axis, other, ROWS], image.shape[ROWS]
     x = image.transpose(order)
