@@ -16,6 +16,7 @@ from jax_ane.compiler.frontend.function import Call, Expr, Function, Values, fla
 from jax_ane.transforms import calls
 from jax_ane.transforms.accumulation import adding_in_place
 from jax_ane.transforms.recompute import is_second_pass
+from jax_ane.transforms.turns import taking_turns
 
 Evaluate = Callable[..., list[Any]]  # Runs a function on its arguments, with its dW products scheduled.
 
@@ -105,9 +106,10 @@ def _scan_in_pairs(
         return outputs[: len(carry)], outputs[len(carry) :]
 
     def pair(state: tuple[list[Any], list[Any]], xs: list[Any]) -> tuple[tuple[list[Any], list[Any]], list[Any]]:
-        carry, ys = finish(*state)
-        return (carry, evaluate(halves.early, *constants, *xs)), ys
+        outputs, count = evaluate(both, *constants, *state[0], *state[1], *constants, *xs), len(halves.late.outputs)
+        return (outputs[: len(carry)], outputs[count:]), outputs[len(carry) : count]
 
+    both = taking_turns(halves.late, halves.early)
     begun = evaluate(halves.early, *constants, *(x[0] for x in xs))
     (carry, begun), ys = jax.lax.scan(pair, (carry, begun), [x[1:] for x in xs], length=length - 1)
     carry, last_ys = finish(carry, begun)

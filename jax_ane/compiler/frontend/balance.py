@@ -9,7 +9,7 @@ from jax_ane.compiler.backend.compile import Compiled
 from jax_ane.compiler.frontend.function import remember
 from jax_ane.compiler.frontend.kernel import Kernel, Region, differentiate
 from jax_ane.compiler.ir.rates import Rates
-from jax_ane.compiler.ir.work import ELEMENT_BYTES, Work, total
+from jax_ane.compiler.ir.work import ELEMENT_BYTES, Work
 
 # The host writes a gradient from the device in float32, and reads it again to add it to its total.
 _HOST_BYTES_PER_GRADIENT = ELEMENT_BYTES + 4 * 4
@@ -21,7 +21,8 @@ def balanced(
 ) -> Region:
     """The region with the share of dW on the engine at which, by the cost model, the later of the two ends first.
 
-    The CPU also stages the activations, and has the time of both passes, since micro-batches overlap.
+    The CPU also stages the activations. It gets only the backward pass's time: what is left of a pair of micro-batches
+    keeps it from delaying the engine's next call.
     """
     on_cpu = replace(region, weight_grads="cpu")
     try:
@@ -32,8 +33,8 @@ def balanced(
     products = sorted((x for x in host.products if x.flop), key=lambda x: -x.flop)
     if not products:
         return on_cpu
-    engine_ms = rates.engine_ms(total(program.work for program in compiled.programs))
-    staging_ms, all_flop = rates.staging_ms(compiled.activation_bytes()), sum(x.flop for x in products)
+    engine_ms = rates.engine_ms(compiled.programs[-1].work)
+    staging_ms, all_flop = rates.staging_ms(compiled.activation_bytes(-1)), sum(x.flop for x in products)
 
     def finish_ms(moved: tuple[int, int]) -> float:
         flop, elements = moved
