@@ -26,6 +26,7 @@ from peak import peak_gb
 
 import jax_ane as ane
 from jax_ane.bench import sleeping
+from jax_ane.transforms.tracing import trace_call
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import networks
@@ -43,16 +44,22 @@ def rounded(x):
 rounded.defvjp(lambda x: (rounded(x), None), lambda _, g: (rounded(g),))
 
 
-def rounded_convolution(x, w, *args, **options):
-    return rounded(jax.lax.conv_general_dilated(rounded(x), rounded(w), *args, **options))
+def in_float16(loss):
+    """Plain JAX with the arguments and every operation's result rounded."""
+
+    def run(*args):
+        traced = trace_call(loss, args, {})
+        narrow = lambda arrays: [rounded(x) if x.dtype == jnp.float32 else x for x in arrays]
+        return traced.rebuild(traced.function(*narrow(traced.arrays), bind=lambda call, *xs: narrow(call.bind(*xs))))
+
+    return run
 
 
-def resnet_problem(is_training: bool, convolution=jax.lax.conv_general_dilated) -> tuple:
+def resnet_problem(is_training: bool) -> tuple:
     """Eight crops of the two photographs that scikit-learn ships."""
     path = huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     model = networks.resnet18(safetensors.numpy.load_file(path))
     model.train() if is_training else model.eval()
-    model.set_attributes(conv_general_dilated=convolution)
     graph, params, rest = nnx.split(model, nnx.Param, ...)
     photos = sklearn.datasets.load_sample_images().images
     crops = np.array([photo[y : y + 224, x : x + 224] for photo in photos for y in (20, 180) for x in (100, 300)])
@@ -66,7 +73,7 @@ def resnet_problem(is_training: bool, convolution=jax.lax.conv_general_dilated) 
 
 
 def compare(name: str, loss, *args) -> tuple:
-    """`loss` also returns its outputs. Returns those, from the device and from plain JAX, and its gradients."""
+    """`loss` also returns its outputs. Returns those, from the device and from plain JAX."""
     fast, plain = (jax.jit(jax.value_and_grad(fn, has_aux=True)) for fn in (ane.offload(loss), loss))
     report, before = ane.explain(fast, *args), ane.stats()
     ((_, ours), gradients), ((_, theirs), expected) = jax.block_until_ready((fast(*args), plain(*args)))
@@ -76,9 +83,10 @@ def compare(name: str, loss, *args) -> tuple:
         f"{spent.fallbacks} fallbacks, {spent.inexact} misses; "
         f"outputs within {networks.leaf_errors(ours, theirs)[0]:.4f}; median gradient within "
         f"{np.median(networks.leaf_errors(gradients, expected)):.4f}; projected for an M4 "
-        f"{report.projected_ms['m4']:.0f} ms"
+        f"{report.projected_ms['m4']:.0f} ms, "
+        f"or {report.projected_ms_with_baked_filters['m4']:.0f} with baked filters"
     )
-    return ours, theirs, expected
+    return ours, theirs
 
 
 def stepper(loss, optimizer):
@@ -91,11 +99,17 @@ def stepper(loss, optimizer):
 
 
 def resnet(args: argparse.Namespace) -> None:
-    ours, theirs, expected = compare("ResNet-18", *resnet_problem(args.train))
+    ours, theirs = compare("ResNet-18", *resnet_problem(args.train))
     print(f"The same top class for {(ours.argmax(-1) == theirs.argmax(-1)).sum()} of {len(ours)} images")
-    loss, *arguments = resnet_problem(args.train, rounded_convolution)
-    errors = networks.leaf_errors(jax.jit(jax.grad(loss, has_aux=True))(*arguments)[0], expected)
-    print(f"Plain JAX with its convolutions rounded to float16: median gradient within {np.median(errors):.4f}")
+    loss, params, images = resnet_problem(args.train)
+    plain, *others = (jax.jit(jax.grad(fn, has_aux=True)) for fn in (loss, ane.offload(loss), in_float16(loss)))
+    errors = []
+    for i in range(6):  # Which values are tipped over a corner is a matter of chance.
+        batch = np.roll(images, 17 * i, 2) * np.float32(1 - 0.03 * i)
+        expected = plain(params, batch)[0]
+        errors.append([np.median(networks.leaf_errors(fn(params, batch)[0], expected)) for fn in others])
+    for name, row in zip(("offload", "plain JAX rounded to float16"), np.transpose(errors)):
+        print(f"Median gradient over six batches, {name}: {row.mean():.3f}, from {row.min():.3f} to {row.max():.3f}")
 
 
 def update(args: argparse.Namespace) -> None:

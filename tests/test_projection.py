@@ -44,9 +44,9 @@ def stories110m(length=256, through_offload=False, **options):
 @pytest.mark.parametrize(
     ("options", "pass_mb", "ms"),
     [
-        ({}, 6000, 94),
-        pytest.param({"weight_grads": "ane"}, 6700, 113, marks=pytest.mark.slow),
-        pytest.param({"through_offload": True}, 5450, 90, marks=pytest.mark.slow),
+        ({}, 5450, 91),
+        pytest.param({"weight_grads": "ane"}, 6650, 112, marks=pytest.mark.slow),
+        pytest.param({"through_offload": True}, 4950, 87, marks=pytest.mark.slow),
     ],
 )
 def test_the_programs_stay_lean(options, pass_mb, ms):

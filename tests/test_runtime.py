@@ -76,9 +76,8 @@ class HalfProduct:
             value("SCALED", 0.5, [5], [2, 1], 2),  # dx
         ]
         variables = [plan.RangeVariable(preferred=exponent(), is_cotangent=i == 2, is_centered=False) for i in range(3)]
-        phase = functools.partial(
-            plan.Phase, zeros=[], scalars=[plan.Scalar(coefficient=0.5, exponent=exponent(), is_linear=False)]
-        )
+        half = plan.Scalar(coefficient=0.5, exponent=exponent(), is_linear=False)
+        phase = functools.partial(plan.Phase, zeros=[], scalars=[half], conv_mil="")
         forward = phase(
             inputs=[0, 1, 5],
             outputs=[6, 2],

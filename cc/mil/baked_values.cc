@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "mil/types.h"
+#include "mil/arguments.h"
 
 namespace ane::mil {
 namespace {

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "mil/types.h"
+#include "mil/arguments.h"
 
 namespace ane::mil {
 

@@ -92,7 +92,7 @@ def train(
         checks.limit_memory(footprint.CHECK_BYTES_WHEN_SHORT)
     with evaluate.resident(run.base, settings.plain), contextlib.ExitStack() as stack:
         # This also compiles the held-out loss's programs, so that only a new padded length compiles later.
-        initial_loss = judge.held_out_loss(start.state.params) if writer else None
+        initial_loss = judge.held_out_loss(cluster.local(state.params)) if writer else None
         if settings.weights == "baked":  # Only now, so that the room for baked programs goes to the updates.
             stack.enter_context(ane.resident(run.base, bake=True))
         for step in range(first_step, settings.steps + 1):

@@ -135,4 +135,4 @@ def test_the_backward_program_reads_the_forward_ones_surfaces():
     whole = through(graph(product(x, w), backward=[product(cotangent, w, right=True)]), *pipeline(CHIP))
     (forward, backward), _ = split(whole, CHIP)
     assert (forward.weights, forward.operands, backward.weights, backward.operands) == ((1,), (0,), (), (2,))
-    assert forward.phase.weights[0].windows[0].slot in backward.phase.inputs
+    assert forward.describe(conv_mil="").weights[0].windows[0].slot in backward.describe(conv_mil="").inputs

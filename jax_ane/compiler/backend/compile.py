@@ -77,7 +77,7 @@ def _finish(piece: Piece, chip: mil.Chip) -> Program:
     by_taps, by_conv = (chosen(piece.graph, flag) for flag in (False, True))
     by_conv = share(by_conv)  # One result has stood in for many watched terms.
     filters = [node.operands[1] for node in by_conv.nodes if node.op is CONV]
-    phase = plan.Phase(**piece.fields, conv_mil=emit(by_conv, chip) if filters else "")
+    phase = piece.describe(conv_mil=emit(by_conv, chip) if filters else "")
     text, work = emit(by_taps, chip) if by_taps.outputs else "", work_of(by_taps)
     conv_work = work_of(by_conv, folded=set(ancestors(filters))) if filters else work
     return Program(text, show(by_taps), work, conv_work, piece.weights, piece.operands, phase)

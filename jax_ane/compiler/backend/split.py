@@ -1,11 +1,12 @@
 """Cuts the graph into a forward and a backward program, and numbers the surfaces that they use."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from jax_ane.compiler.backend.taps import choose_taps
 from jax_ane.compiler.backend.windows import window
-from jax_ane.compiler.ir.graph import Graph, Output, Peaks, Phase, Port, Result, copy
+from jax_ane.compiler.ir.graph import Early, Graph, Output, Peaks, Phase, Port, Result, copy
 from jax_ane.compiler.ir.node import Node, ancestors
 from jax_ane.compiler.ir.types import DType, Shape, Type
 from jax_ane.compiler.ops.leaves import ENTRY, INPUT, SCALAR, SURFACE, ZEROS, Binding, Entry, Kind
@@ -25,7 +26,7 @@ class Piece:
     graph: Graph
     weights: tuple[int, ...]
     operands: tuple[int, ...]
-    fields: dict[str, Any]  # Of its `plan.Phase`, all but those that hold MIL.
+    describe: Callable[..., plan.Phase]  # Takes the `conv_mil`.
 
 
 def split(graph: Graph, chip: mil.Chip) -> tuple[list[Piece], list[Shape]]:
@@ -53,7 +54,7 @@ class _Splitter:
 
     def piece(self, phase: Phase, kept: list[Node], given: list[Node]) -> Piece:
         """The phase's program also writes the taps that are `kept`, and reads those that are `given`."""
-        outputs = [x for x in self.graph.outputs if x.role.phase == phase]
+        outputs = [x for x in self.graph.outputs if x.role.phase == phase and not isinstance(x.role, Early)]
         wanted = dict.fromkeys(map(self._content, [x.node for x in outputs] + kept))
         written = [content for content in wanted if content not in self.held]
         taps = set(given)
@@ -80,7 +81,8 @@ class _Splitter:
         peaks = [(slot_of(node), role.range_values) for node, role in outputs if isinstance(role, Peaks)]
         peak_slot, watched = peaks[0] if peaks else (NO_SLOT, ())
 
-        description = dict(
+        description = partial(
+            plan.Phase,
             inputs=inputs + [scalar_slot] * bool(scalars),
             outputs=list(output_slots.values()),
             weights=list(weights.values()),

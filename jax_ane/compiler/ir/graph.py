@@ -49,6 +49,13 @@ class Watch:
 
 
 @dataclass(frozen=True)
+class Early:
+    """A tensor that only the backward phase reads, and that the forward phase computes if it makes a good tap."""
+
+    phase: Phase = Phase.FORWARD
+
+
+@dataclass(frozen=True)
 class Peaks:
     """The largest magnitudes of these watched values, along the first axis."""
 
@@ -66,7 +73,7 @@ class Port:
 
 class Output(NamedTuple):
     node: Node
-    role: Result | Watch | Peaks | Port
+    role: Result | Watch | Early | Peaks | Port
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """Operations without operands: inputs and constants."""
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -72,6 +73,15 @@ def zeros(shape: Any) -> Node:
 
 def is_zero(node: Node) -> bool:
     return node.op is ZEROS or (node.op is CONSTANT and node.attribute == 0)
+
+
+def from_cotangents(nodes: Iterable[Node]) -> set[Node]:
+    """All of the nodes, which come after their operands, that are computed from a cotangent."""
+    found: set[Node] = set()
+    for node in nodes:
+        if (node.op is INPUT and node.attribute.kind is Kind.COTANGENT) or not found.isdisjoint(node.operands):
+            found.add(node)
+    return found
 
 
 class Binding(NamedTuple):

@@ -18,6 +18,7 @@ from jax_ane.compiler.ops.convolutions import (
     SPACE,
     WIDTH,
     Convolution,
+    Order,
     logical_shape,
     space_order,
     tap_order,
@@ -34,7 +35,7 @@ from jax_ane.compiler.ops.view import View, concatenate
 from jax_ane.compiler.passes.baked_filters import or_by_conv
 from jax_ane.native import ROW_MULTIPLE, mil
 
-_MOST_UNFOLDED = 3  # Taps. No copy of a wide image is larger than this many times the image.
+_MOST_SIDE_BY_SIDE = 3  # Taps. No copy of a wide image is larger than this many times the image.
 
 # The last addition of a sum over taps. The backward program should be given its result, and not every term.
 _TOTAL = Op("total", ADD.infer, None, tile_by_tile, emit_as("add"), cost=Cost(is_heavy=True))
@@ -90,7 +91,7 @@ def _product_a_tap(conv: Convolution, image: View, filters: View, chip: mil.Chip
     space, as_given = space_order(image.order), (image, filters)
     is_depthwise = image.shape[COLUMNS] == 1 < image.shape[GROUPS]
     for axis in () if is_depthwise else (WIDTH, HEIGHT):
-        if _repays_unfolding(image, axis, slides[axis], chip):
+        if image.shape[COLUMNS] < ROW_MULTIPLE and _may_unfold(slides[axis]):
             image = _unfolded(image, axis, slides[axis], flipped[axis], chip.max_extent)
             filters, slides[axis] = _taps_as_inputs(filters, axis), Slide(1, slides[axis].positions)
     if not is_depthwise:  # Once, where `pad` would do it for every tap.
@@ -98,8 +99,13 @@ def _product_a_tap(conv: Convolution, image: View, filters: View, chip: mil.Chip
         image, filters = (extend(x, axis, 0, missing, x.full(0)) for x, axis in ((image, COLUMNS), (filters, ROWS)))
     for axis in reversed(space):
         image = spanned(image, axis, slides[axis])
+    row, order = slides[WIDTH], tap_order(space, ROWS, COLUMNS, image.shape, chip.max_extent)
+    is_short = row.window <= _MOST_SIDE_BY_SIDE and row.window * image.shape[COLUMNS] <= chip.max_extent
+    if is_short and _may_unfold(row) and not is_depthwise:
+        image = _side_by_side(image, row, flipped[WIDTH], order)
+        filters, slides[WIDTH] = _taps_as_inputs(filters, WIDTH), Slide(1, row.positions)
     if any(slide.window > 1 for slide in slides.values()):
-        image = image.stored(tap_order(space, ROWS, COLUMNS, image.shape, chip.max_extent))
+        image = image.stored(order)
     last_two = (ROWS, GROUPS) if is_depthwise else sorted((ROWS, COLUMNS), key=filters.order.index)
     filters = filters.stored((*SPACE, *(axis for axis in (GROUPS, COLUMNS) if axis not in last_two), *last_two))
 
@@ -126,16 +132,20 @@ def _product_a_tap(conv: Convolution, image: View, filters: View, chip: mil.Chip
     return interleave([interleave(row, WIDTH, across.positions) for row in rows], HEIGHT, down.positions)
 
 
-def _repays_unfolding(image: View, axis: int, slide: Slide, chip: mil.Chip) -> bool:
-    """With a few channels, each tap's product would be mostly padding. And a few taps in a row cost as many bytes side
-    by side as one after another, where their products also have to be rounded, added and watched."""
-    channels = image.shape[COLUMNS]
-    is_short_row = axis == WIDTH and slide.window <= _MOST_UNFOLDED and slide.window * channels <= chip.max_extent
-    return slide.window > 1 and slide.base_dilation == 1 and (channels < ROW_MULTIPLE or is_short_row)
+def _may_unfold(slide: Slide) -> bool:
+    return slide.window > 1 and slide.base_dilation == 1
+
+
+def _side_by_side(image: View, row: Slide, is_flipped: bool, order: Order) -> View:
+    """Makes a row of taps into channels. Their products would each have to be rounded, added and watched."""
+    x = image.split(GROUPS, 1)  # The new axis comes second, and will hold the taps.
+    x = concatenate([read(x, {WIDTH + 1: (row, start)}) for _, start in _starts(row, 0, is_flipped)], 1)
+    x = x.transpose([GROUPS, HEIGHT + 1, WIDTH + 1, ROWS + 1, 1, COLUMNS + 1])
+    return x.stored((*order, COLUMNS + 1)).merge(COLUMNS)
 
 
 def _unfolded(image: View, axis: int, slide: Slide, is_flipped: bool, max_extent: int) -> View:
-    """Makes the taps along one axis into channels."""
+    """Makes the taps along one axis into channels. With a few channels, each tap's product would be mostly padding."""
     other = HEIGHT + WIDTH - axis
     order, batch = [COLUMNS, GROUPS, axis, other, ROWS], image.shape[ROWS]
     x = image.transpose(order)

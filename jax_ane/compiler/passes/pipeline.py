@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from jax_ane.compiler.ir.graph import Graph
+from jax_ane.compiler.passes.anticipate import anticipate
 from jax_ane.compiler.passes.boundaries import reshape_on_host
 from jax_ane.compiler.passes.convolve import convolve
 from jax_ane.compiler.passes.expand import expand
@@ -26,6 +27,7 @@ def pipeline(chip: mil.Chip) -> list[Pass]:
         share,
         simplify,
         share,
+        anticipate,
         partial(scale, flushes_subnormals=chip.flushes_subnormals),
         partial(convolve, chip=chip),
         expand,

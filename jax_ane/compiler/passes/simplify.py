@@ -32,14 +32,20 @@ def simplify(graph: Graph) -> Graph:
 def fuse(graph: Graph) -> Graph:
     """Joins steps that range control and the expansions leave side by side."""
 
+    quotients: dict[tuple[Node, ...], Node] = {}
+
     def fused(node: Node, *operands: Node) -> Node | None:
+        # A pass with one whole operand takes half as long as one with two.
+        if node.op is DIV and (x := operands[0]).op is MUL and x.operands[1].op is SCALAR:
+            known = quotients.get((x.operands[0], operands[1]))
+            return known and known * x.operands[1]
         if node.op is not MUL:
             return None
         for (x, y), (old, _) in zip(_both_orders(*operands), _both_orders(*node.operands)):
             if _constant(y) == -1 and x.op is MUL and (scalar := x.operands[1]).op is SCALAR:
                 return x.operands[0] * SCALAR(attribute=scalar.attribute._replace(coefficient=-scalar.attribute[0]))
             if x.op is DIV and _constant(x.operands[0]) == 1 and x.shape == y.shape and _has_one_user(graph, old):
-                return y / x.operands[1]
+                return quotients.setdefault((y, x.operands[1]), y / x.operands[1])
         return None
 
     return graph.rewrite(fused)

@@ -11,9 +11,9 @@ the program reports its peak, which takes two passes, and bounds start afresh fr
 
 from dataclasses import replace
 
-from jax_ane.compiler.ir.graph import Graph, Output, Phase, Result
+from jax_ane.compiler.ir.graph import Early, Graph, Output, Phase, Result
 from jax_ane.compiler.ir.node import Node
-from jax_ane.compiler.ops.leaves import INPUT, Kind
+from jax_ane.compiler.ops.leaves import from_cotangents
 from jax_ane.compiler.passes.scale import arithmetic, functions, sums
 from jax_ane.compiler.passes.scale.scaler import Scaled, Scaler, apply
 
@@ -21,7 +21,7 @@ __all__ = ["arithmetic", "functions", "scale", "sums"]
 
 
 def scale(graph: Graph, flushes_subnormals: bool = True) -> Graph:
-    scaler, cotangents = Scaler(graph, flushes_subnormals), _cotangents(graph)
+    scaler, cotangents = Scaler(graph, flushes_subnormals), from_cotangents(graph.nodes)
     scaled: dict[Node, Scaled] = {}
     # Cotangents come last, so that their variables are chosen knowing all the others.
     nodes = sorted(graph.nodes, key=cotangents.__contains__)
@@ -36,13 +36,5 @@ def scale(graph: Graph, flushes_subnormals: bool = True) -> Graph:
         for node, role in graph.outputs
         if isinstance(role, Result)
     ]
-    return Graph((*results, *scaler.watches), scaler.ranges)
-
-
-def _cotangents(graph: Graph) -> set[Node]:
-    """All that is computed from a cotangent."""
-    found: set[Node] = set()
-    for node in graph.nodes:
-        if (node.op is INPUT and node.attribute.kind is Kind.COTANGENT) or not found.isdisjoint(node.operands):
-            found.add(node)
-    return found
+    early = [Output(scaled[node].node, role) for node, role in graph.outputs if isinstance(role, Early)]
+    return Graph((*results, *early, *scaler.watches), scaler.ranges)
