@@ -36,6 +36,15 @@ def test_a_sound_function_passes():
     assert ane.explain(report.offloaded, WEIGHTS[:2], X).device_flop_share == 1
 
 
+def test_one_lucky_cotangent_does_not_hide_a_changed_maximum():
+    """Two candidates differ by less than float16 can tell, in the column where the first cotangent is smallest."""
+    column = np.abs(np.random.default_rng(0).standard_normal(64, np.float32)).argmin()
+    x = np.random.default_rng(1).permuted(np.tile(np.arange(32, dtype=np.float32)[:, None], (1, 64)), axis=0)
+    x[x[:, column] == 30, column] = 31 - 1e-3
+    fn = lambda w, x: (x @ w[0]).max(0, keepdims=True).repeat(32, 0) @ w[1]
+    assert not ane.audit(lambda w, x: fn(w, x)[0], [np.eye(64, dtype=np.float32)] * 2, x).ok
+
+
 def test_just_the_layer_to_blame_is_left_to_xla():
     report = ane.audit(three_layers, WEIGHTS, X)
     [culprit] = report.culprits

@@ -22,6 +22,7 @@ from jax_ane.transforms.tracing import Traced, is_dynamic_input, trace_call
 
 # The search stays this far inside the tolerance, since another batch or cotangent gives a somewhat different error.
 _MARGIN = 0.8
+_COTANGENTS = 4  # One may be small just where rounding has changed a maximum's winner.
 _LEAVES_SHOWN = 5
 
 
@@ -77,7 +78,7 @@ class Audit(Report):
 def audit(fn: Callable[..., Any], *args: Any, tolerance: float = 1e-2, **kwargs: Any) -> Audit:
     """Answers whether `ane.offload(fn)` can be trusted on these arguments, and repairs it if not.
 
-    It compares the floating results, and the gradients of all floating arguments for a random cotangent, with plain
+    It compares the floating results, and the gradients of all floating arguments for random cotangents, with plain
     JAX. If any is too far off, it finds the regions to blame by bisection, which takes two more compiles and a few runs
     for each of them. Nothing in the arguments is changed.
 
@@ -157,29 +158,40 @@ class _Judge:
         if not self._value_names:
             raise ValueError("audit: the function has no floating-point result to compare.")
         self._grad_names = {i: name for i, name in enumerate(names) if function.inputs[i].is_float}
-        rng, outputs = np.random.default_rng(0), [function.outputs[i] for i in self._value_names]
-        self._cotangents = [jnp.asarray(rng.standard_normal(y.shape, np.float32), y.aval.dtype) for y in outputs]
+        self._outputs = [function.outputs[i] for i in self._value_names]
         try:
-            self._expected = self._both_passes(function)(self._arrays, self._cotangents)
+            self._expected = self._both_passes(function)(self._arrays, self._cotangents(0))
         except ValueError:  # JAX has no reverse mode for it, as for a `while_loop`. Other errors come again.
             self._grad_names = {}
-            self._expected = self._both_passes(function)(self._arrays, self._cotangents)
+            self._expected = self._both_passes(function)(self._arrays, self._cotangents(0))
         if any(np.isnan(y).any() for y in self._expected[0].values()):
             raise ValueError("audit: in plain JAX the function gives NaN for these arguments.")
         # A square root of zero, say, makes one gradient NaN and leaves the others worth comparing.
         self._grad_names = {i: x for i, x in self._grad_names.items() if not np.isnan(self._expected[1][x]).any()}
+        self._plain = self._both_passes(function)
+        has_choice = self._grad_names and sum(math.prod(y.shape) for y in self._outputs) > 1
+        self._draws = range(_COTANGENTS if has_choice else 1)
 
     def compile(self, form: Callable[..., list[Any]]) -> Callable[[], dict[str, float]]:
-        """Returns a function that runs `form` and gives each leaf's error."""
+        """Returns a function that runs `form` and gives each leaf's worst error."""
         run = self._both_passes(form)
 
         def errors() -> dict[str, float]:
-            with checks.paused():  # They would tell of what is being looked for, or raise an error.
-                results = jax.block_until_ready(run(self._arrays, self._cotangents))
-            found = relative_errors(*results, *self._expected)
-            return {name: math.inf if math.isnan(error) else error for name, error in found.items()}
+            worst: dict[str, float] = {}
+            for draw in self._draws:  # Only the first one's gradients are kept, which bounds the memory.
+                cotangents = self._cotangents(draw)
+                with checks.paused():  # They would tell of what is being looked for, or raise an error.
+                    results = jax.block_until_ready(run(self._arrays, cotangents))
+                expected = self._plain(self._arrays, cotangents) if draw else self._expected
+                for name, error in relative_errors(*results, *expected).items():
+                    worst[name] = math.inf if math.isnan(error) else max(error, worst.get(name, 0))
+            return worst
 
         return errors
+
+    def _cotangents(self, seed: int) -> list[jax.Array]:
+        rng = np.random.default_rng(seed)
+        return [jnp.asarray(rng.standard_normal(y.shape, np.float32), y.aval.dtype) for y in self._outputs]
 
     def _both_passes(self, form: Callable[..., list[Any]]) -> Callable[..., Any]:
         def both(arrays: list[Any], cotangents: list[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
