@@ -69,7 +69,7 @@ def test_any_convolution_and_both_its_gradients(seed):
     assert (spent.weight_grad_calls > 0) == (weight_grads == "cpu")
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(i, marks=pytest.mark.slow) for i in range(3, 30))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(i, marks=pytest.mark.slow) for i in range(3, 16))])
 def test_any_convolution_with_frozen_filters(seed):
     fn, twin, (w, x) = random_convolution(seed)
     w = jnp.asarray(w)

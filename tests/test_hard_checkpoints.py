@@ -1,6 +1,7 @@
 """Whole models whose weights make float16 hard: Whisper lives in GELU's tail, and Qwen2 has large key biases."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,8 @@ from safetensors.numpy import load_file
 
 import jax_ane as ane
 from jax_ane import models
-from jax_ane.models import hub
+from jax_ane.compiler.passes.scale import sums
+from jax_ane.models import blocks, hub
 
 pytestmark = pytest.mark.slow
 
@@ -87,3 +89,24 @@ def test_qwen2_with_key_biases_of_150():
     forward, changed = jax.jit(lambda tokens: models.forward(config, params, tokens)), tokens[:, :-1].copy()
     changed[:, 40:] = 7
     assert median_error(forward(changed)[:, :40], forward(tokens[:, :-1])[:, :40]) < 2e-3
+
+
+@pytest.mark.parametrize("is_foreseen", [True, False], ids=["by the compiler", "by the runtime"])
+def test_the_gradient_of_scores_is_kept_from_sinking(is_foreseen, monkeypatch):
+    """With grouped queries and a short chat, a proof for the queries' gradient would push it below 2**-14."""
+    if not is_foreseen:
+        monkeypatch.setattr(sums, "_is_weighted_by_probabilities", lambda x: False)
+    batch, length = 4 + is_foreseen, 32  # Equal shapes would share a program.
+    config = dataclasses.replace(models.preset("tiny"), dim=192, n_heads=3, n_kv_heads=1, head_dim=64)
+    rng = np.random.default_rng(0)
+    shapes = {"wq": (192, 192), "wk": (192, 64), "wv": (192, 64), "wo": (192, 192)}
+    w = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    w |= {name: w[name] / 16 for name in ("wv", "wo")}
+    h, cotangent = rng.standard_normal((2, batch, length, 192), np.float32) / 20
+    cotangent *= np.where(np.arange(length) == length - 1, 1, 0.01)[:, None]
+
+    attend = functools.partial(blocks.self_attention, config)
+    gradient = lambda fn: jax.jit(lambda w: jax.vjp(fn, w, h)[1](cotangent)[0]["wq"])
+    ours, spent = spending(gradient(ane.kernel(attend)), w)
+    assert median_error(ours, gradient(attend)(w)) < 2e-3
+    assert (spent.retries, spent.fallbacks) == (not is_foreseen, 0)

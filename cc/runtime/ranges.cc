@@ -36,6 +36,7 @@ constexpr int kOverflowGuess =
     1 << 17;  // The supposed stored peak after a first overflow. It doubles each time.
 constexpr double kUnderflowGuess = 0x1p-24;  // That of an exponential that came out as zero.
 constexpr int64_t kMaxExponent = 1 << 16;    // Beyond any magnitude, and safe to compute with in an int.
+constexpr double kLeastRescaledPeak = 0x1p-5;
 constexpr int kTopBinade = 15;
 constexpr int kLeastUsefulBinade = -15;  // A peak here still has nine bits.
 
@@ -268,6 +269,14 @@ bool Ranges::IsSuspect(int i, double stored_peak) const {
   return stored_peak == 0 || 2 * stored_peak > kSumLimit || Stored(i, LargeTerms(value)) > 2 * kSumLimit;
 }
 
+// Whether a measured value was rescaled so low, to make room for a proof, that a product would flush much of
+// it.
+bool Ranges::HasSunk(int i) const {
+  const RangeValue& value = plan_->values[i];
+  if (value.rule != Rule::kRescaled || measured_peaks_[value.operands.front()] <= 0) return false;
+  return Stored(i, sizes_[i].peak) < kLeastRescaledPeak;
+}
+
 Ranges::Verdict Ranges::Review(const Phase& phase, std::span<const Peak> peaks) {
   std::map<int, double> stored;
   for (const Peak& peak : peaks) stored[peak.value] = std::max(stored[peak.value], peak.stored);
@@ -298,6 +307,7 @@ Ranges::Verdict Ranges::Review(const Phase& phase, std::span<const Peak> peaks) 
       next.measured_peaks_[i] = std::ldexp(peak, ExponentOf(i));
     }
     next.Update(i);
+    if (!spoilt[i] && next.HasSunk(i)) too_low.push_back(i);
   }
 
   const bool overflowed = std::ranges::count(spoilt, true) > 0, may_refine = attempts_ < kMaxRefinements;

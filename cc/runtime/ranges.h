@@ -51,6 +51,7 @@ class Ranges {
   bool NeedsProof(int value) const;
   double LargeTerms(const RangeValue& value) const;
   bool HasFailed(int value) const;
+  bool HasSunk(int value) const;
   bool IsSuspect(int value, double stored_peak) const;
   std::vector<double> Dilutions() const;
   void ChooseVariable(int variable, std::span<const double> dilutions);

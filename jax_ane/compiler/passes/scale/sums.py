@@ -8,7 +8,7 @@ from jax_ane.compiler.ir import growth
 from jax_ane.compiler.ir.node import Node
 from jax_ane.compiler.ir.ranges import NATURAL, Exponent
 from jax_ane.compiler.ir.types import DType
-from jax_ane.compiler.ops.arithmetic import ADD
+from jax_ane.compiler.ops.arithmetic import ADD, MUL
 from jax_ane.compiler.ops.moves import RESHAPE, unmoved
 from jax_ane.compiler.ops.products import MATMUL, contraction_length
 from jax_ane.compiler.ops.reductions import SOFTMAX
@@ -33,7 +33,8 @@ def _contraction(_: growth.Contraction, scaler: Scaler, node: Node, a: Scaled, b
     budget = _TERM_BUDGET - math.log2(root)
     # A large result would cost more to watch than its operands, whose peaks then prove it.
     is_large = node.size > a.node.size + b.node.size
-    if _slack(scaler, root, strides, a, b) > budget and is_large and node not in scaler.logits:
+    has_room = node not in scaler.logits and not any(map(_is_weighted_by_probabilities, (a, b)))
+    if _slack(scaler, root, strides, a, b) > budget and is_large and has_room:
         for x in (a, b):
             if scaler.slack(x) > WATCHED_SLACK:
                 scaler.watch(x)
@@ -68,6 +69,12 @@ def _contraction(_: growth.Contraction, scaler: Scaler, node: Node, a: Scaled, b
     if b.value in scaler.weights and a.value not in scaler.weights:  # As the second product of an adapter.
         return scaler.refoldable(node, result, b, a, lambda a: form(a, b))
     return result
+
+
+def _is_weighted_by_probabilities(x: Scaled) -> bool:
+    """As the gradient of scores is. Most of its elements lie too far below its peak to sink for a proof."""
+    source = unmoved(x.node)
+    return source.op is MUL and any(unmoved(factor).op is SOFTMAX for factor in source.operands)
 
 
 def _strides(node: Node, *operands: Scaled) -> list[int]:
