@@ -103,7 +103,8 @@ def test_the_gradient_of_scores_is_kept_from_sinking(is_foreseen, monkeypatch):
     w = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     w |= {name: w[name] / 16 for name in ("wv", "wo")}
     h, cotangent = rng.standard_normal((2, batch, length, 192), np.float32) / 20
-    cotangent *= np.where(np.arange(length) == length - 1, 1, 0.01)[:, None]
+    # The first token has one key, so its scores get no gradient, and the others' lie far below their estimate.
+    cotangent *= np.where(np.arange(length) == (length - 1 if is_foreseen else 0), 1, 0.02)[:, None]
 
     attend = functools.partial(blocks.self_attention, config)
     gradient = lambda fn: jax.jit(lambda w: jax.vjp(fn, w, h)[1](cotangent)[0]["wq"])

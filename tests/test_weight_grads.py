@@ -9,7 +9,7 @@ import pytest
 
 import jax_ane as ane
 from jax_ane import models
-from jax_ane.compiler.frontend.function import flatten, trace
+from jax_ane.compiler.frontend.function import flatten, prune, trace
 from jax_ane.compiler.ir.rates import RATES
 from jax_ane.testing import check_grads
 from jax_ane.transforms import calls
@@ -121,3 +121,20 @@ def test_a_backward_pass_is_free_to_run_beside_the_next_forward_pass_and_adds_in
     assert (backward.primitive, forward.primitive) == (calls.backward_p, calls.forward_p)
     assert all(x.call is None for x in forward.operands)
     assert [len(call.operands) for call in body.calls if call.primitive is calls.weight_grad_p] == [4] * 3
+
+
+def test_the_two_passes_take_turns_and_neither_waits_for_the_other_s_latest_call():
+    def deep(w, x):
+        for _ in range(3):
+            x = jnp.sin(ane.kernel(mlp)(w, x))
+        return x.sum()
+
+    flat, tree = jax.tree.flatten(arguments(4))
+    loop = lambda *flat: jax.tree.leaves(ane.schedule(functools.partial(accumulate, deep))(*tree.unflatten(flat)))
+    [scan] = [call for call in trace(loop, flat)[0].calls if call.op == "scan"]
+    body = flatten(scan.params["jaxpr"])[0]
+    turns = [call for call in body.calls if call.primitive in (calls.backward_p, calls.forward_p)]
+    assert [call.primitive for call in turns] == [calls.backward_p, calls.forward_p] * 3
+    for i, call in enumerate(turns[3:], 3):
+        needed = prune(body.calls, call.operands)
+        assert turns[i - 3] in needed and turns[i - 1] not in needed

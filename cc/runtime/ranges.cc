@@ -36,7 +36,7 @@ constexpr int kOverflowGuess =
     1 << 17;  // The supposed stored peak after a first overflow. It doubles each time.
 constexpr double kUnderflowGuess = 0x1p-24;  // That of an exponential that came out as zero.
 constexpr int64_t kMaxExponent = 1 << 16;    // Beyond any magnitude, and safe to compute with in an int.
-constexpr double kLeastRescaledPeak = 0x1p-5;
+constexpr double kLeastRescaledPeak = 0x1p-6;
 constexpr int kTopBinade = 15;
 constexpr int kLeastUsefulBinade = -15;  // A peak here still has nine bits.
 
@@ -269,12 +269,14 @@ bool Ranges::IsSuspect(int i, double stored_peak) const {
   return stored_peak == 0 || 2 * stored_peak > kSumLimit || Stored(i, LargeTerms(value)) > 2 * kSumLimit;
 }
 
-// Whether a measured value was rescaled so low, to make room for a proof, that a product would flush much of
-// it.
+// Whether a measured cotangent was rescaled so low, to make room for a proof, that a product would flush much
+// of it.
 bool Ranges::HasSunk(int i) const {
   const RangeValue& value = plan_->values[i];
   if (value.rule != Rule::kRescaled || measured_peaks_[value.operands.front()] <= 0) return false;
-  return Stored(i, sizes_[i].peak) < kLeastRescaledPeak;
+  if (value.variable < 0 || !plan_->variables[value.variable].is_cotangent) return false;
+  const double peak = Stored(i, sizes_[i].peak);
+  return peak < kLeastRescaledPeak && peak * Dilutions()[i] < kLeastRescaledPeak;
 }
 
 Ranges::Verdict Ranges::Review(const Phase& phase, std::span<const Peak> peaks) {

@@ -235,9 +235,9 @@ def freeze(
 ) -> Frozen:
     """Offloads `fn(params, *inputs)` with the matrices among `params` compiled into its programs.
 
-    Linear layers and convolutions become `conv` with constant weights. Gradients still flow to the inputs. Each layer needs
-    programs of its own: past 80 of them the rest stream their weights, with a notice. The programs are unloaded when
-    the result is collected.
+    Linear layers and convolutions become `conv` with constant weights. Gradients still flow to the inputs. Each layer
+    needs programs of its own: past 80 of them the rest stream their weights, with a notice. The programs are unloaded
+    when the result is collected.
 
     Args:
       fn: a plain JAX function, as for `offload`.

@@ -14,11 +14,10 @@ from jax_ane.compiler.ops.elementwise import elementwise, emit_as
 from jax_ane.compiler.ops.logic import LESS, SELECT
 from jax_ane.compiler.ops.rules import rule
 from jax_ane.compiler.ops.view import View
+from jax_ane.native import settings
 
 EXP = elementwise("exp", Exponential(), "exp")
 LOG = elementwise("log", Nonlinear(peak=12, rms=3, saturates=False, pole=0), "log", emit=emit_as("log", epsilon=0.0))
-
-_LARGEST_EXPONENT = 11  # Whose exponential float16 holds.
 
 
 def _polynomial(x: Node, *coefficients: float) -> Node:
@@ -31,7 +30,7 @@ def _polynomial(x: Node, *coefficients: float) -> Node:
 
 def _sigmoid(x: Node, unit: Node | float = 1) -> Node:
     """`sigmoid(x + log(unit)) / unit`, in the form that keeps the small results."""
-    odds = EXP(MINIMUM(x, _LARGEST_EXPONENT))
+    odds = EXP(MINIMUM(x, 80 if settings.in_float32() else 11))  # Near the end of the arithmetic's range.
     return odds / (odds * unit + 1)
 
 
@@ -43,7 +42,7 @@ def _softplus(x: Node, unit: Node | None = None) -> Node:
     linear = MAXIMUM(x, 0) if unit is None else MAXIMUM(x, 0) * MAXIMUM(unit * 2 - 1, 0)
     odds = EXP(x - linear - linear)
     t = odds if unit is None else odds * unit
-    return linear + odds * _polynomial(t, 1, 0.41209418) / _polynomial(t, 1, 0.91175792, 0.12548722)
+    return linear + odds * _polynomial(t, 1, 0.59869572, 0.01942642) / _polynomial(t, 1, 1.09866952, 0.23578592)
 
 
 SOFTPLUS = elementwise("softplus", Exponential(bends=True), "ane_softplus", expand=_softplus)
@@ -81,7 +80,7 @@ TANH = _proportional(
     "tanh",
     Proportional(peak=1, rms=0.5),
     0.45,
-    lambda x: _polynomial(x * x, 1, 1 / 15) / _polynomial(x * x, 1, 2 / 5),
+    lambda x: _polynomial(x * x, 1, 0.06613643) / _polynomial(x * x, 1, 0.3994589),
     lambda x: _centred_sigmoid(x * -2),
 )
 ERF = _proportional(
