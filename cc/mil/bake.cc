@@ -30,7 +30,10 @@ std::string_view BytesOf(const std::vector<T>& values) {
 class Baker {
  public:
   Baker(const Program& program, const std::map<size_t, BakedInput>& inputs)
-      : old_(program.operations), signature_(SignatureOf(program)), baked_(program, inputs), values_(old_.size()) {}
+      : old_(program.operations),
+        signature_(SignatureOf(program)),
+        baked_(program, inputs),
+        values_(old_.size()) {}
 
   Baked Build() && {
     for (const Port& port : signature_.inputs) {
@@ -90,9 +93,8 @@ class Baker {
     if (old_[id].kind == "const") return builder_.Constant(old_[id].attributes.at("val"));
     Value& value = values_[id];
     if (!value.plain) {
-      value.plain = baked_.Has(id)
-                        ? builder_.Constant(blobs_.Add(old_[id].type, BytesOf(baked_.Dense(id))))
-                        : Transpose(*value.channel_first, kFromChannelFirst);
+      value.plain = baked_.Has(id) ? builder_.Constant(blobs_.Add(old_[id].type, BytesOf(baked_.Dense(id))))
+                                   : Transpose(*value.channel_first, kFromChannelFirst);
     }
     return *value.plain;
   }
@@ -169,14 +171,13 @@ class Baker {
     const ValueId data = on_right ? x : y;
     const ValueId input =
         (on_right ? x_sums_rows : y_sums_rows) ? Transpose(Plain(data), {0, 2, 1, 3}) : ChannelFirst(data);
-    const ValueId result =
-        builder_.Op("conv", {{"x", {input}},
-                             {"weight", {Filters(on_right ? y : x, use)}},
-                             {"strides", Constant(Literal::Ints({1, 1}))},
-                             {"dilations", Constant(Literal::Ints({1, 1}))},
-                             {"pad", Constant(Literal::Ints({0, 0, 0, 0}))},
-                             {"pad_type", Constant(Literal::String("valid"))},
-                             {"groups", Constant(Literal::Int(1))}});
+    const ValueId result = builder_.Op("conv", {{"x", {input}},
+                                                {"weight", {Filters(on_right ? y : x, use)}},
+                                                {"strides", Constant(Literal::Ints({1, 1}))},
+                                                {"dilations", Constant(Literal::Ints({1, 1}))},
+                                                {"pad", Constant(Literal::Ints({0, 0, 0, 0}))},
+                                                {"pad_type", Constant(Literal::String("valid"))},
+                                                {"groups", Constant(Literal::Int(1))}});
     values_[id] = on_right ? Value{std::nullopt, result, true} : Value{Transpose(result, {0, 2, 1, 3}), {}};
     return true;
   }

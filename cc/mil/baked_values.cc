@@ -56,7 +56,8 @@ BakedValues::BakedValues(const Program& program, const std::map<size_t, BakedInp
     const std::vector<ValueId> parts = Rearranged(program.operations[id]);
     if (parts.empty() || program.operations[id].type.shape.empty()) continue;
     if (std::ranges::count(program.outputs, id)) continue;  // Every output must be computed (C17).
-    if (std::ranges::all_of(parts, [&](ValueId x) { return Has(x); })) sources_.emplace(id, sources_[parts[0]]);
+    if (std::ranges::all_of(parts, [&](ValueId x) { return Has(x); }))
+      sources_.emplace(id, sources_[parts[0]]);
   }
 }
 

@@ -14,7 +14,8 @@ struct Convolution {
     int64_t window, stride, dilation, before, after, positions;
   };
 
-  // Throws an Error unless the arguments fit `x` [N, in, H, W] and `weight` [out, in / groups, height, width].
+  // Throws an Error unless the arguments fit `x` [N, in, H, W] and `weight` [out, in / groups, height,
+  // width].
   explicit Convolution(const ArgumentReader& in);
 
   int64_t taps() const { return slides[0].window * slides[1].window; }

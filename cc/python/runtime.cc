@@ -170,6 +170,9 @@ void BindRuntime(nb::module_ module) {
              nb::call_guard<nb::gil_scoped_release>());
   module.def("resident_bytes", ResidentBytes, "addresses"_a);
   module.def("enable_null_device", EnableNullDevice, "enabled"_a, "seconds_by_mil"_a);
+  module.def(
+      "empty_pool", [] { Dispatcher::Get().WithRuntime([](Runtime& runtime) { runtime.pool().Empty(); }); },
+      nb::call_guard<nb::gil_scoped_release>());
   module.def("check_misses", CheckMisses);
   module.def("limit_checks", LimitChecks, "size_bytes"_a);
   module.def("pause_checks", PauseChecks, "change"_a);

@@ -251,10 +251,12 @@ void Evaluation::EvaluateOnDevice(const PhaseCall& call) {
                               " programs have baked weights, and the engine can keep no more loaded; "
                               "the rest stream theirs in float16");
   }
-  const std::shared_ptr<Executable> program = baked ? baked->executable : runtime_.programs().Streaming(request);
+  const std::shared_ptr<Executable> program =
+      baked ? baked->executable : runtime_.programs().Streaming(request);
   std::vector<Surface*> inputs, outputs;
   for (size_t i = 0; i < call.phase.inputs.size(); ++i) {
-    if (!baked || std::ranges::binary_search(baked->inputs, i)) inputs.push_back(slots_[call.phase.inputs[i]].get());
+    if (!baked || std::ranges::binary_search(baked->inputs, i))
+      inputs.push_back(slots_[call.phase.inputs[i]].get());
   }
   for (int slot : call.phase.outputs) outputs.push_back(slots_[slot].get());
   Stopwatch stopwatch(runtime_.stats().device_ns);

@@ -28,7 +28,8 @@ class LockedTiles {
     const mil::Signature signature = SignatureOf(program);
     std::map<size_t, mil::BakedInput> inputs;
     for (size_t i = 0; i < signature.inputs.size(); ++i) {
-      if (const auto at = by_name_.find(signature.inputs[i].name); at != by_name_.end()) inputs[i] = at->second;
+      if (const auto at = by_name_.find(signature.inputs[i].name); at != by_name_.end())
+        inputs[i] = at->second;
     }
     return inputs;
   }

@@ -1,8 +1,8 @@
 // Structs that travel as text in a custom call's attributes, so that an executable describes itself.
 //
-// A record lists its fields once, with ANE_FIELDS. Its writer, its reader, its Python class and the fingerprint
-// of its format all follow from that list. The text is a heading, and then numbers: the fields in order, with a
-// vector or a string as its length and its items.
+// A record lists its fields once, with ANE_FIELDS. Its writer, its reader, its Python class and the
+// fingerprint of its format all follow from that list. The text is a heading, and then numbers: the fields in
+// order, with a vector or a string as its length and its items.
 #pragma once
 
 #include <cstdint>

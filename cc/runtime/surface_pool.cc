@@ -35,6 +35,11 @@ void SurfacePool::NoteRun(int64_t run) {
   peak_used_bytes_ = std::min(peak_used_bytes_, used_bytes_ + idle_bytes_);
 }
 
+void SurfacePool::Empty() {
+  std::lock_guard lock(mutex_);
+  Trim(0);
+}
+
 std::unique_ptr<Surface> SurfacePool::Acquire(size_t size_bytes) {
   std::lock_guard lock(mutex_);
   const size_t used = used_bytes_ + size_bytes, peak = std::max(peak_used_bytes_, used);

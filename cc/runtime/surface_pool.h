@@ -30,6 +30,8 @@ class SurfacePool {
   SharedSurface Take(size_t size_bytes);
   // Says which execution of an XLA program is at work. These are the pool's clock.
   void NoteRun(int64_t run);
+  // Gives every idle surface back now.
+  void Empty();
 
  private:
   struct Idle {

@@ -17,6 +17,7 @@ from jax_ane.training.settings import Settings
 Report = Callable[[dict[str, Any], float | str], None]  # Hears of each change, with its seconds or why it has none.
 
 _LEAST_GAIN = 0.03  # Less is noise, and no reason to leave the programs that are tested most.
+_EAGER_SHARE = 0.6  # Of dW on the engine. It fills the CPU, where "auto" leaves it room.
 _SMALLEST_TILE, _TILES = 128, 3
 
 
@@ -63,4 +64,4 @@ def _changes(config: models.Config, settings: Settings) -> Iterator[dict[str, An
     longest = min(max(config.vocab_size, config.hidden_dim), mil.chip(ane.device().chip).max_extent)
     tiles = [2**power for power in range((longest - 1).bit_length()) if 2**power >= _SMALLEST_TILE]
     yield from ({"tile": tile} for tile in tiles[::-1][:_TILES])
-    yield from ({"weight_grads": place} for place in ("auto", "ane"))
+    yield from ({"weight_grads": place} for place in ("auto", _EAGER_SHARE, "ane"))

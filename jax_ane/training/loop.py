@@ -16,7 +16,7 @@ from jax_ane import models
 from jax_ane.compiler.frontend.preferences import preferring
 from jax_ane.models import Params, Tokenizer
 from jax_ane.models.storage import CHECKPOINT_FILE, Layout
-from jax_ane.native import checks, needs_restart
+from jax_ane.native import checks, extension, needs_restart
 from jax_ane.training import data, evaluate, footprint
 from jax_ane.training.cluster import Cluster
 from jax_ane.training.data import Batch, Dataset
@@ -261,14 +261,21 @@ class _Judge:
 
     def review(self, trained: Params) -> Record:
         run, record = self.run, Record()
+        self._make_room()
         if (loss := self.held_out_loss(trained)) is not None:
             record["eval_loss"] = loss
+        self._make_room()
         if run.settings.sample_tokens:
             prompts = run.train_data if run.held_out is None else run.held_out
             with contextlib.suppress(FloatingPointError):  # The skipped updates tell of divergence.
                 params = _whole(run.layout, trained, run.base)
                 record["sample"] = sample(run.layout, params, run.tokenizer, prompts, run.settings)
         return record
+
+    def _make_room(self) -> None:
+        """In a run that is short of memory, the surfaces of one kind of work do not wait through the next."""
+        if self.run.recomputed and not self.run.settings.plain:
+            extension.empty_pool()
 
     def held_out_loss(self, trained: Params) -> float | None:
         run, settings = self.run, self.run.settings
