@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/half.h"
+#include "mil/convolution.h"
 #include "mil/types.h"
 
 namespace ane::proof {
@@ -41,10 +42,10 @@ ValueId Blend(Rewriter& to, ValueId mask, const Operation& select) {
   return to.Apply("maximum", taken, bounded("b", -4));
 }
 
-// Appends zeros along an axis, counted from the end, until it fills a row.
-ValueId Widened(Rewriter& to, ValueId x, int from_end) {
+// Appends zeros along an axis, counted from the end, until it has this length.
+ValueId Widened(Rewriter& to, ValueId x, int from_end, int64_t length = kRowMultiple) {
   const size_t rank = to.ShapeOf(x).size(), axis = rank - from_end;
-  if (to.ShapeOf(x)[axis] >= kRowMultiple) return x;
+  if (to.ShapeOf(x)[axis] >= length) return x;
   Shape order(rank), back(rank);
   std::iota(order.begin(), order.end(), 0);
   order.erase(order.begin() + axis);
@@ -53,7 +54,7 @@ ValueId Widened(Rewriter& to, ValueId x, int from_end) {
 
   const ValueId turned = to.Transpose(x, order);
   Shape missing = to.ShapeOf(turned);
-  missing[1] = kRowMultiple - missing[1];
+  missing[1] = length - missing[1];
   return to.Transpose(to.Join({turned, to.Zeros(missing)}), back);
 }
 
@@ -133,10 +134,13 @@ ValueId WithCopiedOperand(Rewriter& to, const Operation& transpose) {
 
 ValueId WithWideMatrices(Rewriter& to, const Operation& product) {
   ValueId x = Given(product, "x");
-  if (product.kind == "conv")
-    return to.Slice(Redo(to, "conv", product, {{"x", {Widened(to, x, 1)}}}), product.type.shape);
-  ValueId y = Given(product, "y");
   const mil::ArgumentReader in(to.program(), product);
+  if (product.kind == "conv") {
+    const auto across = mil::Convolution(in).slides[1];
+    const int64_t length = (kRowMultiple - 1) * across.stride + (across.window - 1) * across.dilation + 1;
+    return to.Slice(Redo(to, "conv", product, {{"x", {Widened(to, x, 1, length)}}}), product.type.shape);
+  }
+  ValueId y = Given(product, "y");
   const bool x_turned = in.Flag("transpose_x"), y_turned = in.Flag("transpose_y");
   if (x_turned) x = Widened(to, x, 1);
   y = Widened(to, y, y_turned ? 2 : 1);
