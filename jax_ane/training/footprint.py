@@ -12,7 +12,7 @@ from jax_ane.training.settings import Settings
 
 CHECK_BYTES_WHEN_SHORT = 128 << 20  # What a spot check may take in a run that recomputes.
 
-_PROCESS = 450e6  # Python, JAX, the tokenizer and the runtime.
+_PROCESS = 430e6  # Python, JAX, the tokenizer and the runtime.
 _PER_LAYER, _PER_BLOCK = 14e6, 2e6  # What XLA's compiler needs for a layer, and for each block of a long attention.
 _BITS_STORED = {32: 32, 16: 16, 8: 8.5, 4: 4.5}
 
