@@ -149,7 +149,8 @@ def init(config: Config, params: Params, rank: int, key: jax.Array, targets: Ite
     rows = [x.shape[0] for path, x in leaves if path[-1].key == "a"]
     normals, starts = jax.random.normal(key, (sum(rows), rank), jnp.float32), iter(np.cumsum([0, *rows]))
     draw = lambda count: jax.lax.dynamic_slice_in_dim(normals, next(starts), count) * count**-0.5
-    return structure.unflatten([draw(x.shape[0]) if path[-1].key == "a" else jnp.zeros_like(x) for path, x in leaves])
+    drawn = [draw(x.shape[0]) if path[-1].key == "a" else jnp.zeros_like(x) for path, x in leaves]
+    return jax.tree.unflatten(structure, drawn)
 
 
 def continuing(fresh: Params, scale: float, earlier: Adapter) -> Params:

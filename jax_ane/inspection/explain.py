@@ -130,7 +130,7 @@ class Explanation(Report):
         times = [(chip, sum(ms.values()), *ms.values()) for chip, ms in parts.items()]
         columns = ("chip", "in all", *parts[REFERENCE_CHIP])
         if (baked := self.projected_ms_with_baked_filters) != self.projected_ms:
-            columns, times = (*columns, "with baked filters"), [(*row, baked[row[0]]) for row in times]
+            columns, times = (*columns, "with baked filters"), [(*row, ms) for row, ms in zip(times, baked.values())]
         caveat = f"not measured ({projection.distance_from_published_runs()})"
         return [
             Table("Counts for one call", (), totals),
