@@ -44,6 +44,10 @@ def rounded(x):
 rounded.defvjp(lambda x: (rounded(x), None), lambda _, g: (rounded(g),))
 
 
+def rounded_convolution(x, w, *args, **options):
+    return rounded(jax.lax.conv_general_dilated(rounded(x), rounded(w), *args, **options))
+
+
 def in_float16(loss):
     """Plain JAX with the arguments and every operation's result rounded."""
 
@@ -55,11 +59,12 @@ def in_float16(loss):
     return run
 
 
-def resnet_problem(is_training: bool) -> tuple:
+def resnet_problem(is_training: bool, convolution=jax.lax.conv_general_dilated) -> tuple:
     """Eight crops of the two photographs that scikit-learn ships."""
     path = huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     model = networks.resnet18(safetensors.numpy.load_file(path))
     model.train() if is_training else model.eval()
+    model.set_attributes(conv_general_dilated=convolution)
     graph, params, rest = nnx.split(model, nnx.Param, ...)
     photos = sklearn.datasets.load_sample_images().images
     crops = np.array([photo[y : y + 224, x : x + 224] for photo in photos for y in (20, 180) for x in (100, 300)])
@@ -99,16 +104,21 @@ def stepper(loss, optimizer):
 
 
 def resnet(args: argparse.Namespace) -> None:
-    ours, theirs = compare("ResNet-18", *resnet_problem(args.train))
-    print(f"The same top class for {(ours.argmax(-1) == theirs.argmax(-1)).sum()} of {len(ours)} images")
     loss, params, images = resnet_problem(args.train)
-    plain, *others = (jax.jit(jax.grad(fn, has_aux=True)) for fn in (loss, ane.offload(loss), in_float16(loss)))
+    ours, theirs = compare("ResNet-18", loss, params, images)
+    print(f"The same top class for {(ours.argmax(-1) == theirs.argmax(-1)).sum()} of {len(ours)} images")
+    forms = {
+        "offload": ane.offload(loss),
+        "plain JAX rounded to float16": in_float16(loss),
+        "plain JAX with only its convolutions rounded": resnet_problem(args.train, rounded_convolution)[0],
+    }
+    plain, *others = (jax.jit(jax.grad(fn, has_aux=True)) for fn in (loss, *forms.values()))
     errors = []
     for i in range(6):  # Which values are tipped over a corner is a matter of chance.
         batch = np.roll(images, 17 * i, 2) * np.float32(1 - 0.03 * i)
         expected = plain(params, batch)[0]
         errors.append([np.median(networks.leaf_errors(fn(params, batch)[0], expected)) for fn in others])
-    for name, row in zip(("offload", "plain JAX rounded to float16"), np.transpose(errors)):
+    for name, row in zip(forms, np.transpose(errors)):
         print(f"Median gradient over six batches, {name}: {row.mean():.3f}, from {row.min():.3f} to {row.max():.3f}")
 
 

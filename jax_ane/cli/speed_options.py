@@ -12,8 +12,9 @@ def add_weight_grads(parser: argparse.ArgumentParser, default: str | None = None
         type=_place,
         default=default,
         metavar="cpu|ane|auto|SHARE",
-        help="where the weights' gradients are computed: auto splits them so that the engine and the CPU finish "
-        f"together, and a number from 0 to 1 is the engine's share (default: {default or 'as tuned, or else cpu'})",
+        help="where the weights' gradients are computed: auto splits them so that the CPU is done when the "
+        "backward pass is, and a number from 0 to 1 is the engine's share "
+        f"(default: {default or 'as tuned, or else cpu'})",
     )
 
 

@@ -82,7 +82,7 @@ def disputed(on_engine: bool) -> list[Probe]:
         *_bindings_and_limits(),
         *_graphs(),
         *_attention(),
-        *_beyond_the_emulator() * on_engine,
+        *_wide_conv() * on_engine,
         *_without_precedent(),
     ]
 
@@ -224,7 +224,7 @@ def _attention() -> list[Probe]:
     ]
 
 
-def _beyond_the_emulator() -> list[Probe]:
+def _wide_conv() -> list[Probe]:
     x, kernel = _random(32, 46), _random(1, 15, 1)
     weights, [offset] = runtime.pack_weights([kernel])
     blob = f'BLOBFILE(path = string("@model_path/weights/weight.bin"), offset = uint64({offset}))'

@@ -159,16 +159,17 @@ class _Judge:
             raise ValueError("audit: the function has no floating-point result to compare.")
         self._grad_names = {i: name for i, name in enumerate(names) if function.inputs[i].is_float}
         self._outputs = [function.outputs[i] for i in self._value_names]
+        self._plain = self._both_passes(function)
         try:
-            self._expected = self._both_passes(function)(self._arrays, self._cotangents(0))
+            self._expected = self._plain(self._arrays, self._cotangents(0))
         except ValueError:  # JAX has no reverse mode for it, as for a `while_loop`. Other errors come again.
             self._grad_names = {}
-            self._expected = self._both_passes(function)(self._arrays, self._cotangents(0))
+            self._plain = self._both_passes(function)
+            self._expected = self._plain(self._arrays, self._cotangents(0))
         if any(np.isnan(y).any() for y in self._expected[0].values()):
             raise ValueError("audit: in plain JAX the function gives NaN for these arguments.")
         # A square root of zero, say, makes one gradient NaN and leaves the others worth comparing.
         self._grad_names = {i: x for i, x in self._grad_names.items() if not np.isnan(self._expected[1][x]).any()}
-        self._plain = self._both_passes(function)
         has_choice = self._grad_names and sum(math.prod(y.shape) for y in self._outputs) > 1
         self._draws = range(_COTANGENTS if has_choice else 1)
 

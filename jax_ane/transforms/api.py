@@ -51,7 +51,8 @@ def kernel(fn: F, weight_grads: str | float = "cpu") -> F:
     Args:
       fn: a pure function of pytrees. The arrays in its first argument, and those that it closes over, are its weights.
       weight_grads: "cpu" computes the weights' gradients in float32 with BLAS, "ane" on the device. "auto" splits them
-        so that both finish together, by the chip's cost model. A number from 0 to 1 is the device's share.
+        so that the CPU is done when the backward pass is, by the chip's cost model. A number from 0 to 1 is the
+        device's share.
 
     Returns:
       A function with the same arguments and results, for use under `jit`, `grad` and `vmap`. Calling it raises

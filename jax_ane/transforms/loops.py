@@ -101,16 +101,12 @@ def _scan_in_pairs(
 ) -> tuple[list[Any], list[Any]]:
     """The first early half, then each late half together with the next early one, and then the last late half."""
 
-    def finish(carry: list[Any], begun: list[Any]) -> tuple[list[Any], list[Any]]:
-        outputs = evaluate(halves.late, *constants, *carry, *begun)
-        return outputs[: len(carry)], outputs[len(carry) :]
-
     def pair(state: tuple[list[Any], list[Any]], xs: list[Any]) -> tuple[tuple[list[Any], list[Any]], list[Any]]:
-        outputs, count = evaluate(both, *constants, *state[0], *state[1], *constants, *xs), len(halves.late.outputs)
-        return (outputs[: len(carry)], outputs[count:]), outputs[len(carry) : count]
+        outputs = evaluate(both, *constants, *state[0], *state[1], *constants, *xs)
+        return (outputs[:num_carry], outputs[num_late:]), outputs[num_carry:num_late]
 
-    both = taking_turns(halves.late, halves.early)
+    both, num_carry, num_late = taking_turns(halves.late, halves.early), len(carry), len(halves.late.outputs)
     begun = evaluate(halves.early, *constants, *(x[0] for x in xs))
     (carry, begun), ys = jax.lax.scan(pair, (carry, begun), [x[1:] for x in xs], length=length - 1)
-    carry, last_ys = finish(carry, begun)
-    return carry, [jnp.concatenate([y, last[None]]) for y, last in zip(ys, last_ys)]
+    last = evaluate(halves.late, *constants, *carry, *begun)
+    return last[:num_carry], [jnp.concatenate([y, final[None]]) for y, final in zip(ys, last[num_carry:])]

@@ -50,16 +50,16 @@ class _Side:
     def call(self) -> None:
         self.values.run(self._turns[-1])
 
-    def operands(self, count: int) -> list[Any]:
-        """The arrays that its latest calls read, unless they outlive it anyway."""
-        found = [x for call in self._turns[-count:] for x in call.operands if x.call and x.is_float and x.shape]
+    def operands(self) -> list[Any]:
+        """The arrays that its latest two calls read, unless they outlive it anyway."""
+        found = [x for call in self._turns[-2:] for x in call.operands if x.call and x.is_float and x.shape]
         return [self.values[x] for x in found]
 
     def hold_back(self, other: "_Side") -> None:
         if self.is_done or not self._turns:
             return
         results = [y for y in self._turns[-1].results if y.is_float and y.shape and self.function.users.get(y)]
-        if kept := other.operands(2) + self.operands(2):
+        if kept := other.operands() + self.operands():
             rest = cycle(kept)
             groups = [x for y in results for x in (self.values[y], *islice(rest, GROUP - 1))]
             self.values.update(zip(results, join_p.bind(*groups) if groups else ()))

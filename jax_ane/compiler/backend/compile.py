@@ -74,10 +74,11 @@ def compile_graph(graph: Graph, chip: mil.Chip, record: Callable[[str, Graph | s
 
 def _finish(piece: Piece, chip: mil.Chip) -> Program:
     verify(piece.graph)
-    by_taps, by_conv = (chosen(piece.graph, flag) for flag in (False, True))
-    by_conv = share(by_conv)  # One result has stood in for many watched terms.
-    filters = [node.operands[1] for node in by_conv.nodes if node.op is CONV]
-    phase = piece.describe(conv_mil=emit(by_conv, chip) if filters else "")
-    text, work = emit(by_taps, chip) if by_taps.outputs else "", work_of(by_taps)
-    conv_work = work_of(by_conv, folded=set(ancestors(filters))) if filters else work
-    return Program(text, show(by_taps), work, conv_work, piece.weights, piece.operands, phase)
+    graph = chosen(piece.graph, by_conv=False)
+    text, work = emit(graph, chip) if graph.outputs else "", work_of(graph)
+    conv_mil, conv_work = "", work
+    if any(node.op is CONV for node in piece.graph.nodes):
+        by_conv = share(chosen(piece.graph, by_conv=True))  # One result has stood in for many watched terms.
+        filters = [node.operands[1] for node in by_conv.nodes if node.op is CONV]
+        conv_mil, conv_work = emit(by_conv, chip), work_of(by_conv, folded=set(ancestors(filters)))
+    return Program(text, show(graph), work, conv_work, piece.weights, piece.operands, piece.describe(conv_mil=conv_mil))

@@ -1,4 +1,4 @@
-"""Offers MIL's `conv` beside a sum over taps, in the forms that others have run (docs/hardware.md)."""
+"""Offers MIL's `conv` beside a sum over taps, in the forms that others have reported (docs/precedent.md)."""
 
 import math
 from collections.abc import Mapping
