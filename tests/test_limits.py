@@ -61,6 +61,11 @@ BLOCKS = {
     "17,000 sequences": Case(swiglu, SWIGLU, ((LONG, 2, 8),)),
     "attention over 17,000 tokens": Case(functools.partial(attention, heads=2, kv_heads=1), ATTENTION, ((850, 20, 8),)),
     "a mean over 70,000 tokens": Case(lambda w, x: jnp.mean((x @ w) ** 2), (8, 4), ((70_000, 8),)),
+    "25,088 features, flattened": Case(lambda w, x: jnp.tanh(x).reshape(2, -1) @ w, (25_088, 8), ((2, 49, 512),)),
+    "halves of 40,000": Case(halves, (24, 40_000), ((3, 24),)),
+    "a strided convolution over 40,001 samples": Case(
+        lambda w, x: jax.lax.conv(x, w, (2,), "SAME"), (4, 2, 5), ((2, 2, 40_001),)
+    ),
 }
 
 

@@ -3,6 +3,7 @@
 import itertools
 from functools import partial
 
+import numpy as np
 import pytest
 from graphs import find, given, graph, lines, product, through
 
@@ -112,9 +113,41 @@ def test_tile_cuts_long_axes_and_adds_up_a_long_contraction():
     assert [role.part.origin for _, role in tiled.outputs] == [(0, 0), (0, 64)]
 
 
-def test_tile_refuses_to_reshape_a_long_axis():
+def test_tile_refuses_a_reshape_of_too_many_pieces():
     with pytest.raises(UnsupportedError, match="longer than the limit of 64"):
-        tile(graph(moves.reshape(given(0, 128) * 2, (2, 64))), 64)
+        tile(graph(moves.reshape(given(0, 64 * 300) * 2, (300, 64))), 64)
+
+
+def moved(node, x):
+    """What a graph of moves makes of its one input."""
+    operands, box = [moved(y, x) for y in node.operands], lambda *box: tuple(slice(i, i + n) for i, n in zip(*box))
+    return {
+        "input": lambda: x[box(node.attribute.part.origin if node.attribute.part else [0] * x.ndim, node.shape)],
+        "slice": lambda: operands[0][box(*node.attribute)],
+        "reshape": lambda: operands[0].reshape(node.shape),
+        "transpose": lambda: operands[0].transpose(node.attribute),
+        "concat": lambda: np.concatenate(operands),
+    }[node.op.name]()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_tiles_of_any_slice_join_or_reshape_hold_its_elements(seed):
+    rng = np.random.default_rng(seed)
+    factors = [70, *rng.choice([1, 2, 3, 5], 3)]
+    grouped = lambda: [int(np.prod(x)) for x in np.split(rng.permutation(factors), sorted(rng.integers(5, size=2)))]
+    for _ in range(4):
+        shape = grouped()
+        x, source = np.arange(np.prod(shape)).reshape(shape), given(0, *shape)
+        ends = [sorted(map(int, rng.choice(n + 1, 2, replace=False))) for n in shape]
+        part = moves.cut(source, [0, ends[1][0], 0], [shape[0], ends[1][1] - ends[1][0], ends[2][1]])
+        results = [part, moves.join([source, source, source], int(rng.integers(3))), moves.reshape(source, grouped())]
+        for result in results:
+            pieces, found = through(graph(result), partial(tile, max_extent=64)), np.full(result.shape, -1)
+            for node, role in pieces.outputs:
+                found[tuple(slice(i, i + n) for i, n in zip(role.part.origin, node.shape))] = moved(node, x)
+            np.testing.assert_array_equal(found, moved(result, x))
+            assert max(n for node in pieces.nodes for n in node.shape) <= 64
+            assert not any(node.attribute.origin[-1] for node in find(pieces, "slice"))  # C12
 
 
 def test_pad_fills_up_a_contraction():

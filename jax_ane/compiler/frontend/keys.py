@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax_ane.compiler.frontend.function import Call, Expr, Function, Rewrite, Values
 from jax_ane.compiler.frontend.lineage import LEAST_SUMMED, REACH, after_products, is_cast, scaling
 from jax_ane.compiler.frontend.markers import on_host
+from jax_ane.compiler.ir.types import reshape_groups
 
 _MOVES = {"broadcast_in_dim", "concatenate", "reshape", "rev", "slice", "split", "squeeze", "transpose"}
 _KEY_REACH = 2 * REACH
@@ -53,7 +54,7 @@ def _products_in(function: Function, x: Expr, axis: int, reach: int) -> Iterator
     elif x.op == "transpose":
         terms = [(x.operands[0], x.params["permutation"][axis])]
     elif x.op == "reshape" and not x.params.get("dimensions"):
-        groups = _groups(x.operands[0].shape, x.shape)
+        groups = reshape_groups(x.operands[0].shape, x.shape)
         terms = [(x.operands[0], old[0]) for old, new in groups if new == [axis] and len(old) == 1]
     for y, inner_axis in terms:
         yield from _products_in(function, y, inner_axis, reach - 1)
@@ -195,22 +196,10 @@ def _compact(x: Expr, values: Values) -> Any:
     return jax.lax.reshape(values[_without_repeats(x)], _compact_shape(x))
 
 
-def _groups(old: tuple[int, ...], new: tuple[int, ...]) -> list[tuple[list[int], list[int]]]:
-    """The smallest runs of long axes that a reshape turns into each other."""
-    old_axes, new_axes = ([axis for axis, n in enumerate(shape) if n > 1] for shape in (old, new))
-    groups = []
-    while old_axes and new_axes:
-        a, b = [old_axes.pop(0)], [new_axes.pop(0)]
-        while excess := math.prod(old[axis] for axis in a) - math.prod(new[axis] for axis in b):
-            (b if excess > 0 else a).append((new_axes if excess > 0 else old_axes).pop(0))
-        groups.append((a, b))
-    return groups
-
-
 def _reshaped(compact: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
     """Reshapes an array of shape `old` that is held without its repeats, and repeats it only where it must."""
     needed, result = [1] * len(old), [1] * len(new)
-    for old_axes, new_axes in _groups(old, new):
+    for old_axes, new_axes in reshape_groups(old, new):
         if any(compact.shape[axis] > 1 for axis in old_axes):
             needed = [old[axis] if axis in old_axes else n for axis, n in enumerate(needed)]
             result = [new[axis] if axis in new_axes else n for axis, n in enumerate(result)]

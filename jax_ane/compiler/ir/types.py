@@ -51,3 +51,15 @@ def broadcast_shape(*types: Type) -> Shape:
     fits = all(len(shape) == len(result) and all(n in (1, m) for n, m in zip(shape, result)) for shape in shapes)
     require(fits, "the shapes do not broadcast")
     return result
+
+
+def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """The smallest runs of axes that a reshape turns into each other. Axes of size one are left out."""
+    old_axes, new_axes = ([axis for axis, n in enumerate(shape) if n > 1] for shape in (old, new))
+    groups = []
+    while old_axes and new_axes:
+        a, b = [old_axes.pop(0)], [new_axes.pop(0)]
+        while excess := math.prod(old[axis] for axis in a) - math.prod(new[axis] for axis in b):
+            (b if excess > 0 else a).append((new_axes if excess > 0 else old_axes).pop(0))
+        groups.append((a, b))
+    return groups

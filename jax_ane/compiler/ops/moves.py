@@ -1,18 +1,30 @@
 """Operations that rearrange elements. The functions at the end make them, and cancel those that undo each other."""
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
+import operator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 from jax_ane.compiler.ir import growth
+from jax_ane.compiler.ir.graph import UnsupportedError
 from jax_ane.compiler.ir.node import FREE, Node, Op
-from jax_ane.compiler.ir.types import MAX_RANK, DType, Shape, Type, broadcast_shape, common_dtype, require
+from jax_ane.compiler.ir.types import (
+    MAX_RANK,
+    DType,
+    Shape,
+    Type,
+    broadcast_shape,
+    common_dtype,
+    require,
+    reshape_groups,
+)
 from jax_ane.compiler.ops.emission import Emitter, merged
 from jax_ane.compiler.ops.leaves import ZEROS, zeros
 from jax_ane.compiler.ops.tiling import Box, Tiles, tile_by_tile
 
 _MAX_BRANCHES = 8  # C22
+_MAX_REGROUPED = 256  # Tiles' lengths in the axes that one reshape splits or merges. Each takes a few operations.
 
 
 def _infer_reshape(shape: Shape, x: Type) -> Type:
@@ -33,16 +45,61 @@ def _fold_reshape(shape: Shape, x: Node) -> Node | None:
 
 
 def _tile_reshape(tiles: Tiles, node: Node, box: Box) -> Node:
-    def long_axes(shape: Shape) -> dict[tuple[int, int], int]:
-        """Each long axis, by its length and the number of elements before it."""
-        return {(math.prod(shape[:axis]), n): axis for axis, n in enumerate(shape) if n > tiles.max_extent}
-
     [x] = node.operands
-    before, after = long_axes(x.shape), long_axes(node.shape)
-    if before.keys() != after.keys():
-        raise tiles.refuse(node)
-    starts = {before[key]: box.origin[after[key]] for key in before}
-    return reshape(tiles.at(x, [starts.get(axis, 0) for axis in range(len(x.shape))]), box.shape)
+    source, changed = Box((0,) * len(x.shape), x.shape), []
+    for old, new in reshape_groups(x.shape, node.shape):
+        if len(old) == len(new) == 1:
+            source = source.along(old[0], box.origin[new[0]], box.shape[new[0]])
+        elif max(*(x.shape[axis] for axis in old), *(node.shape[axis] for axis in new)) > tiles.max_extent:
+            changed.append((old, new))
+    if not changed:
+        return reshape(_window(tiles, x, source), box.shape)
+    (old, new), *others = changed
+    if others or math.prod(x.shape[axis] for axis in old) > _MAX_REGROUPED * tiles.max_extent:
+        problem = f"it regroups too much along axes longer than the limit of {tiles.max_extent}"
+        raise UnsupportedError(f"\n  reshape from shape {x.shape} to {node.shape}: {problem}")
+
+    def piece(box: Box) -> Node:
+        """Halves the box until the group's axes hold one run of elements, which fits on one axis."""
+        first = next((axis for axis in new if box.shape[axis] > 1), new[-1])
+        length, start = math.prod(box.shape[axis] for axis in new), box.origin[first]
+        if length > tiles.max_extent or any(box.shape[axis] < node.shape[axis] for axis in new if axis > first):
+            half = box.shape[first] // 2
+            halves = box.along(first, start, half), box.along(first, start + half, box.shape[first] - half)
+            return join([piece(part) for part in halves], first)
+        low = sum(box.origin[axis] * math.prod(node.shape[axis + 1 : new[-1] + 1]) for axis in new)
+        flat = lambda run: (*run.shape[: old[0]], math.prod(run.shape[axis] for axis in old), *run.shape[old[-1] + 1 :])
+        runs = [reshape(_window(tiles, x, run), flat(run)) for run in _runs(source, old, low, low + length)]
+        return reshape(join(runs, old[0]), box.shape)
+
+    return piece(box)
+
+
+def _runs(whole: Box, axes: Sequence[int], low: int, high: int) -> Iterator[Box]:
+    """The boxes that hold the elements from `low` up to `high`, counted over these neighbouring axes."""
+    axis, *later = axes
+    stride = math.prod(whole.shape[i] for i in later)
+    while low < high:
+        index, inside = divmod(low, stride)
+        if rows := 0 if inside else (high - low) // stride:
+            yield whole.along(axis, index, rows)
+        else:
+            yield from _runs(whole.along(axis, index, 1), later, inside, min(high - index * stride, stride))
+        low = (index + max(rows, 1)) * stride
+
+
+def _window(tiles: Tiles, x: Node, box: Box, corner: Shape = ()) -> Node:
+    """Any part of `x` that is no larger than a tile, from the tiles that it meets."""
+    if (axis := len(corner)) < len(x.shape):
+        parts = ((start, box.within(axis, start, length)) for start, length in tiles.cuts(x.shape[axis]))
+        return join([_window(tiles, x, part, (*corner, start)) for start, part in parts if part], axis)
+    tile, last = tiles.of[x][corner], axis - 1
+    if axis < 2 or not box.origin[last]:
+        return cut(tile, *box)
+    # No slice may start in the last axis (C12).
+    turned = transpose(cut(tile, *box.along(last, 0, tile.shape[last])), (last, *range(last)))
+    rest = Box((0,) * axis, turned.shape).along(0, box.origin[last], box.shape[last])
+    return transpose(cut(turned, *rest), (*range(1, axis), 0))
 
 
 RESHAPE = Op("reshape", _infer_reshape, growth.Moved(), _tile_reshape, fold=_fold_reshape, cost=FREE, keeps_order=True)
@@ -75,15 +132,9 @@ def _infer_slice(box: Box, x: Type) -> Type:
     return Type(x.dtype, box.shape)
 
 
-def _keep_long_axes(tiles: Tiles, node: Node) -> None:
-    for x in node.operands:
-        if any(old != new and max(old, new) > tiles.max_extent for old, new in zip(x.shape, node.shape)):
-            raise tiles.refuse(node)
-
-
 def _tile_slice(tiles: Tiles, node: Node, box: Box) -> Node:
-    _keep_long_axes(tiles, node)
-    return cut(tiles.at(node.operands[0], box.origin), node.attribute.origin, box.shape)
+    origin = tuple(map(operator.add, node.attribute.origin, box.origin))
+    return _window(tiles, node.operands[0], Box(origin, box.shape))
 
 
 def _emit_slice(emitter: Emitter, node: Node) -> Any:
@@ -107,8 +158,9 @@ def _infer_concat(_: None, *parts: Type) -> Type:
 
 
 def _tile_concat(tiles: Tiles, node: Node, box: Box) -> Node:
-    _keep_long_axes(tiles, node)
-    return tile_by_tile(tiles, node, box)
+    starts = accumulate((x.shape[0] for x in node.operands), initial=0)
+    parts = ((x, box.within(0, start, x.shape[0])) for x, start in zip(node.operands, starts))
+    return concat([_window(tiles, x, part) for x, part in parts if part])
 
 
 def _emit_concat(emitter: Emitter, node: Node) -> Any:
@@ -168,6 +220,14 @@ def concat(parts: Sequence[Node]) -> Node:
     if len(parts) > _MAX_BRANCHES:
         return concat([concat(parts[i : i + _MAX_BRANCHES]) for i in range(0, len(parts), _MAX_BRANCHES)])
     return CONCAT(*parts) if len(parts) > 1 else parts[0]
+
+
+def join(parts: Sequence[Node], axis: int) -> Node:
+    """A concatenation along any axis."""
+    if len(parts) == 1:
+        return parts[0]
+    order = [axis, *(i for i in range(len(parts[0].shape)) if i != axis)]
+    return transpose(concat([transpose(x, order) for x in parts]), [order.index(i) for i in range(len(order))])
 
 
 def unmoved(x: Node) -> Node:

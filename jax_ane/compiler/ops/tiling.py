@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from jax_ane.compiler.ir.graph import UnsupportedError
 from jax_ane.compiler.ir.node import Node
 from jax_ane.compiler.ir.types import Shape
 from jax_ane.native import ROW_MULTIPLE
@@ -18,6 +17,16 @@ def round_up(n: int, multiple: int) -> int:
 class Box(NamedTuple):
     origin: Shape
     shape: Shape
+
+    def along(self, axis: int, start: int, length: int) -> "Box":
+        """The box with another range on one axis."""
+        return Box(*((*old[:axis], new, *old[axis + 1 :]) for old, new in zip(self, (start, length))))
+
+    def within(self, axis: int, start: int, length: int) -> "Box | None":
+        """Its part inside that range, measured from the range's start."""
+        low = max(self.origin[axis] - start, 0)
+        high = min(self.origin[axis] + self.shape[axis] - start, length)
+        return self.along(axis, low, high - low) if low < high else None
 
 
 class Tiles:
@@ -47,10 +56,6 @@ class Tiles:
         if len(terms) > 1:
             self.partial_sums.setdefault(node, []).extend(terms)
         return reduce(Node.__add__, terms)
-
-    def refuse(self, node: Node) -> UnsupportedError:
-        change = f"{node.op.name} from shape {node.operands[0].shape} to {node.shape}"
-        return UnsupportedError(f"\n  {change}: it changes an axis longer than the limit of {self.max_extent}")
 
 
 def tile_by_tile(tiles: Tiles, node: Node, box: Box) -> Node:

@@ -67,7 +67,4 @@ def _append_zeros(x: Node, axis: int, length: int) -> Node:
     """The engine has no `pad`, so this takes a concatenation."""
     if x.shape[axis] == length:
         return x
-    order = [axis, *(i for i in range(len(x.shape)) if i != axis)]
-    x = moves.transpose(x, order)
-    x = moves.concat([x, zeros((length - x.shape[0], *x.shape[1:]))])
-    return moves.transpose(x, [order.index(i) for i in range(len(order))])
+    return moves.join([x, zeros((*x.shape[:axis], length - x.shape[axis], *x.shape[axis + 1 :]))], axis)

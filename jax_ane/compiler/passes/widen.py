@@ -18,7 +18,7 @@ def widen(graph: Graph, max_extent: int) -> Graph:
     """Merges their last axes, which costs the host nothing."""
 
     def wide(shape: Shape) -> Shape:
-        while len(shape) > 2 and 2 * shape[-1] <= ROW_MULTIPLE and shape[-2] * shape[-1] <= max_extent:
+        while len(shape) > 2 and 2 * shape[-1] <= ROW_MULTIPLE and shape[-2] * shape[-1] <= max(max_extent, shape[-2]):
             if math.prod(shape[:-1]) * (ROW_MULTIPLE - shape[-1]) < _LEAST_PADDING:
                 break
             shape = (*shape[:-2], shape[-2] * shape[-1])
