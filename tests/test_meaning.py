@@ -59,6 +59,12 @@ TAILS = {
     "silu": lambda h: jax.nn.silu(h - 14),
     "expm1": lambda h: jnp.expm1(1e-6 * h),
     "log1p": lambda h: jnp.log1p(1e-6 * h),
+    "elu + 1": lambda h: jax.nn.elu(h / 2 - 8) + 1,
+    "softplus, written out": lambda h: jnp.log(1 + jnp.exp(h - 8)),
+    "sigmoid, written out": lambda h: 1 / (1 + jnp.exp(14 - h)),
+    "expm1, written out": lambda h: jnp.exp(1e-3 * h) - 1,
+    "its negative": lambda h: 1 - jnp.exp(1e-3 * h),
+    "log1p, written out": lambda h: jnp.log(1e-3 * h * h + 1),
 }
 
 
@@ -130,6 +136,21 @@ def test_masks_stay_in_one_program(name, place):
     check(fn, X, mask, place=place, dispatches=2)
 
 
+OFFSETS = {
+    "a constant": (lambda s, _: s + 3000, 0.0),
+    "one for each row": (jnp.add, -2000 * abs(normal(T, 1))),
+    "the keys' positions": (lambda s, bias: jnp.where(CAUSAL, s + bias, -1e9), 200 + np.float32(1.3) * np.arange(T)),
+    "the same, after the mask": (lambda s, bias: (s - 1e9 * ~CAUSAL + bias) / 2, 900 + np.float32(1.3) * np.arange(T)),
+}
+
+
+@pytest.mark.parametrize("name", OFFSETS)
+def test_what_a_row_of_logits_has_in_common_does_no_harm(name):
+    add, term = OFFSETS[name]
+    fn = lambda p, x, term: jax.nn.softmax(add(x @ p["a"], term)) @ p["b"]
+    check(fn, X, np.float32(term), tolerance=1e-2, dispatches=2)
+
+
 def test_a_large_term_is_not_taken_for_a_mask():
     term = -1e5 * (1 + np.arange(D, dtype=np.float32))
     tail = lambda p, x, given: jax.nn.softmax((x @ p["a"] - 2 * term) + given)
@@ -187,6 +208,8 @@ SENSITIVE = {
     "bfloat16's residue": (residue(lambda h: 0.99 * h.astype(jnp.bfloat16).astype(h.dtype)), X),
     "reduce_precision's residue": (residue(lambda h: 0.9 * jax.lax.reduce_precision(h, 5, 2)), X),
     "a rule that is not linear": (lambda p, x: 1e-6 * between(clipped_gradient)(p, x), X),
+    "a complex phase": (between(lambda h: jnp.exp(200j * h).real), X),
+    "the logarithm of a complement": (between(lambda h: jnp.log1p(-jax.nn.sigmoid(3 * h))), X),
 }
 
 

@@ -53,7 +53,7 @@ def _products(values: Iterator[Expr]) -> Iterator[Call]:
 def _periodic(_: _Facts, call: Call) -> Iterator[Call]:
     if call.op == "rem":
         yield from _products(behind(call.operands[0], _is_linear))
-    elif call.op in ("cos", "sin", "tan"):
+    elif call.op in ("cos", "sin", "tan") or (call.op == "exp" and not call.results[0].is_float):
         yield from _fast_products(call.operands[0], 1.0, {})
 
 
@@ -66,11 +66,17 @@ def _fast_products(x: Expr, gain: float, seen: dict[Expr, float], reach: int = R
         gain *= math.prod(map(_gain, x.operands))
         if gain >= _FAST or summed_length(x.call) < LEAST_SUMMED:
             yield x.call
-    elif x.op in _SUMS | {"div", "mul", "neg"}:
+    elif x.op in _SUMS | {"complex", "div", "mul", "neg"}:
         for y in x.operands:
             is_outer_product = x.op == "mul" and math.prod(y.shape) < math.prod(x.shape)
-            factor = abs(scaled[1]) if (scaled := scaling(x)) else _FAST if is_outer_product else 1
+            factor = _size_of_factor(x) or (_FAST if is_outer_product else 1)
             yield from _fast_products(y, gain * factor, seen, reach - 1)
+
+
+def _size_of_factor(x: Expr) -> float | None:
+    """Of the constant, real or complex, by which it is scaled."""
+    constants = [float(abs(y.constant)) for y in x.operands if x.op == "mul" and y.constant is not None]
+    return abs(scaled[1]) if (scaled := scaling(x)) else max(constants, default=None)
 
 
 def _gain(x: Expr) -> float:
@@ -83,7 +89,8 @@ def _is_scaled_or_moved(call: Call) -> bool:
 
 
 def _logarithm(_: _Facts, call: Call) -> Iterator[Call]:
-    if call.op != "log" or _least(call.operands[0]) > _SMALL:
+    is_of_a_complement = call.op == "log1p" and call.operands[0].op == "neg"
+    if not is_of_a_complement and (call.op != "log" or _least(call.operands[0]) > _SMALL):
         return
     yield call
 

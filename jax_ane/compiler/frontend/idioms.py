@@ -26,9 +26,10 @@ _MAX_NESTING = 8
 def rewrite_idioms(function: Function) -> Function:
     """Returns a function with the same inputs and values."""
     rewrites: dict[Expr, Rewrite] = {}
+    idioms = _softmax, _normalization, _sigmoid, _silu, _softplus, _patches, tiled_product
     for call in function.calls:
         for result in call.results[:1]:
-            matches = (match(result) for match in (_softmax, _normalization, _silu, _softplus, _patches, tiled_product))
+            matches = (match(result) for match in idioms)
             if result.is_float and (found := next(filter(None, matches), None)):
                 rewrites[result] = found
     function = _retrace(function, rewrites)
@@ -93,7 +94,25 @@ def _softplus(y: Expr) -> Rewrite | None:
         for x, zero in (y.operands, y.operands[::-1]):
             if zero.constant == 0 and x.shape == y.shape and x.constant is None:
                 return lambda values: softplus(values[x])
-    return None
+    odds = y.operands[0] if y.op == "log1p" else _above_one(y.operands[0]) if y.op == "log" else None
+    return (lambda values: softplus(values[odds.operands[0]])) if odds and odds.op == "exp" else None
+
+
+def _sigmoid(y: Expr) -> Rewrite | None:
+    """`a / (1 + exp(x))`, whose exponential overflows where the quotient only vanishes."""
+    is_inverse = y.op == "integer_pow" and y.params["y"] == -1
+    odds = _above_one(y.operands[-1]) if y.op == "div" or is_inverse else None
+    if not odds or odds.op != "exp":
+        return None
+    a, [x] = y.operands[0], odds.operands
+    if a.op == "exp" and a.operands[0] is x:
+        return lambda values: jax.lax.logistic(values[x])
+    return lambda values: jax.lax.logistic(-values[x]) * (1 if is_inverse else values[a])
+
+
+def _above_one(total: Expr) -> Expr | None:
+    """The `x` in `1 + x`."""
+    return next((x for x, one in _either_order(total, "add") if one.constant == 1 and x.shape == total.shape), None)
 
 
 def _is_products(x: Expr) -> bool:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
 from jax_ane.compiler.frontend.cost import product_flop, summed_length
 from jax_ane.compiler.frontend.function import Call, Expr, Function
 
@@ -33,6 +35,8 @@ def scaling(x: Expr) -> tuple[Expr, float] | None:
     """The `y` and the constant `c` in `x = y * c`."""
     if x.op == "neg":
         return x.operands[0], -1.0
+    if any(np.iscomplexobj(y.constant) for y in x.operands):
+        return None
     if x.op == "div" and x.operands[1].constant:
         return x.operands[0], 1 / float(x.operands[1].constant)
     pairs = [x.operands, x.operands[::-1]] if x.op == "mul" else []

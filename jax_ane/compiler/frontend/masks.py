@@ -1,7 +1,8 @@
 """Takes masks out of logits, since float16 can neither hold them nor add a score to them.
 
 A softmax gets its masks as booleans, so a hidden position weighs nothing whatever the scores are. Where an exponential
-is written out, its masks are raised to a floor that float16 holds. No other term of the logits is changed.
+is written out, its masks are raised to a floor that float16 holds. No other term is clamped, but a softmax's terms lose
+what a row has in common.
 """
 
 import functools
@@ -10,6 +11,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,19 +24,20 @@ MASK = -(2.0**15)  # A constant this low is a mask.
 _ABSORBING = -1e8  # Float32 loses any score that it adds to this.
 _FLOOR = -16384.0  # Low enough for its exponential to vanish, and high enough for three masks to add up in float16.
 _LEAST_FACTOR = 1 / 64  # What a mask may be multiplied by and still be one.
+_OFFSET_STEP = 8  # An offset is taken out in multiples of this, so a small bias stays as it is.
 
 _ARITHMETIC = {"add": operator.add, "mul": operator.mul, "sub": operator.sub}
 # A huge negative operand of these either stays huge and negative, or has no effect on the result.
 _KEEP_TERMS = LAYOUT | {"add", "concatenate", "reduce_max", "select_n", "stop_gradient", "sub"}
 
 
-class _Logits(NamedTuple):
-    scores: Any
-    visible: tuple[Any, ...] = ()
+class _Step(NamedTuple):
+    """A call between the scores and the softmax."""
+
+    apply: Callable[[Values, Any, Any], Any]  # Takes the scores, and the positions that are known to be visible.
+    visible: Callable[[Values], Any] | None = None
+    is_known: bool = True  # Whether XLA can tell what is visible without the scores.
     stops_gradient: bool = False
-
-
-_Step = Callable[[Values, _Logits], _Logits]
 
 
 def find_masked_softmaxes(function: Function) -> dict[Expr, Rewrite]:
@@ -44,17 +47,17 @@ def find_masked_softmaxes(function: Function) -> dict[Expr, Rewrite]:
 
 
 def _masked(call: Call, computed: set[Expr]) -> Rewrite | None:
-    """Follows the logits back to the scores, as far as the first mask."""
+    """Follows the logits back to the scores, as far as the first mask or offset."""
     [x], axis, factor = call.operands, call.params["axis"], 1.0
     steps: list[_Step] = []
     first: tuple[Expr, int] | None = None  # The scores, and the number of steps from them to the softmax.
     for _ in range(REACH):
-        if found := _selection(x) or _addition(x, computed, axis):
+        if found := _selection(x, computed) or _addition(x, computed, axis):
             x, step = found
             first = x, len(steps) + 1
         elif inner := _passed_on(x, computed):
             factor *= (scaling(x) or (x, 1.0))[1]
-            x, step = inner, functools.partial(_replay, x, inner)
+            x, step = inner, _Step(functools.partial(_replay, x, inner))
         else:
             break
         steps.append(step)
@@ -65,11 +68,16 @@ def _masked(call: Call, computed: set[Expr]) -> Rewrite | None:
     scores, count = first
 
     def rewrite(values: Values) -> Any:
-        logits = _Logits(values[scores])
+        masks = [(step, step.visible(values)) for step in reversed(steps[:count]) if step.visible]
+        everywhere = jnp.ones((1,) * len(scores.shape), bool)
+        known = functools.reduce(operator.and_, (mask for step, mask in masks if step.is_known), everywhere)
+        logits = values[scores]
         for step in reversed(steps[:count]):
-            logits = step(values, logits)
-        visible = functools.reduce(operator.and_, logits.visible)
-        return softmax(hide(logits.scores, visible, logits.stops_gradient), axis)
+            logits = step.apply(values, logits, known)
+        if masks:
+            visible = functools.reduce(operator.and_, (mask for _, mask in masks))
+            logits = hide(logits, visible, any(step.stops_gradient for step, _ in masks))
+        return softmax(logits, axis)
 
     return rewrite
 
@@ -80,13 +88,12 @@ def _passed_on(x: Expr, computed: set[Expr]) -> Expr | None:
     return inner if inner and inner.shape == x.shape else None
 
 
-def _replay(x: Expr, inner: Expr, values: Values, logits: _Logits) -> _Logits:
+def _replay(x: Expr, inner: Expr, values: Values, scores: Any, _: Any) -> Any:
     assert x.call
-    [scores] = x.call.bind(*(logits.scores if y is inner else values[y] for y in x.operands))
-    return logits._replace(scores=scores)
+    return x.call.bind(*(scores if y is inner else values[y] for y in x.operands))[0]
 
 
-def _selection(x: Expr) -> tuple[Expr, _Step] | None:
+def _selection(x: Expr, computed: set[Expr]) -> tuple[Expr, _Step] | None:
     """Matches `where(visible, scores, mask)`, either way round."""
     if x.op != "select_n" or x.operands[0].aval.dtype != jnp.bool_:
         return None
@@ -94,14 +101,17 @@ def _selection(x: Expr) -> tuple[Expr, _Step] | None:
     for scores, fill in ((yes, no), (no, yes)):
         if fill.constant is not None and fill.constant <= MASK and scores.constant is None:
 
-            def step(values: Values, logits: _Logits, scores: Expr = scores, fill: Expr = fill) -> _Logits:
+            def visible(values: Values, is_inverted: bool = scores is no) -> Any:
                 chosen = _unbroadcast(values, which, len(x.shape))
-                visible = (*logits.visible, chosen if scores is yes else ~chosen)
-                # A row of infinities gives NaN in plain JAX, so it has no gradient to keep.
-                return _Logits(logits.scores, visible, logits.stops_gradient or bool(fill.constant > -np.inf))
+                return ~chosen if is_inverted else chosen
 
-            return scores, step
+            # A row of infinities gives NaN in plain JAX, so it has no gradient to keep.
+            return scores, _Step(_unchanged, visible, which not in computed, bool(fill.constant > -np.inf))
     return None
+
+
+def _unchanged(_: Values, scores: Any, __: Any) -> Any:
+    return scores
 
 
 def _term(x: Expr, computed: set[Expr]) -> tuple[Expr, Expr, int] | None:
@@ -112,25 +122,42 @@ def _term(x: Expr, computed: set[Expr]) -> tuple[Expr, Expr, int] | None:
 
 
 def _addition(x: Expr, computed: set[Expr], axis: int) -> tuple[Expr, _Step] | None:
-    """Matches a sum with a term that may hold a mask. If it holds anything else, that stays a term."""
+    """Matches a sum with a term that may hold a mask or an offset. If it holds anything else, that stays a term."""
     if not (found := _term(x, computed)):
         return None
     scores, term, sign = found
     levels = {sign * level for level in _levels(term)}
-    if not term.shape or term.shape[axis] == 1 or (levels and min(levels) > MASK):
+    if term.constant is not None:
+        return (scores, _Step(_unchanged)) if min(levels) > _ABSORBING else None
+    if levels and max(map(abs, levels)) <= _OFFSET_STEP / 2:
         return None
     is_only_mask = bool(levels) and all(level == 0 or level <= MASK for level in levels)
 
-    def step(values: Values, logits: _Logits) -> _Logits:
+    def entries(values: Values) -> tuple[Any, Any]:
         added = _unbroadcast(values, term, len(x.shape))
         added = added if sign > 0 else -added
-        is_mask = added <= MASK if is_only_mask else _mask_entries(added)
+        return added, added <= MASK if is_only_mask else _mask_entries(added)
+
+    def visible(values: Values) -> Any:
+        added, is_mask = entries(values)
         # The same mask on a whole row changes nothing, unless float32 loses the scores in it.
         is_hidden = is_mask & ((added < added.max(axis, keepdims=True)) | (added.astype(jnp.float32) <= _ABSORBING))
-        scores = logits.scores if is_only_mask else logits.scores + on_host(jnp.where(is_mask, 0, added))
-        return _Logits(scores, (*logits.visible, on_host(~is_hidden)), logits.stops_gradient)
+        return on_host(~is_hidden)
 
-    return scores, step
+    def add(values: Values, scores: Any, known: Any) -> Any:
+        added, is_mask = entries(values)
+        return scores + on_host(_without_offset(jnp.where(is_mask, 0, added), known, axis))
+
+    may_hide = not levels or min(levels) <= MASK
+    return scores, _Step(_unchanged if is_only_mask else add, visible if may_hide else None)
+
+
+def _without_offset(term: Any, visible: Any, axis: int) -> Any:
+    """Brings the largest visible entry of each row near zero, where adding it leaves the scores their digits."""
+    # A bias of the keys' positions, as in ALiBi, needs an offset for each query, but not one for each example.
+    visible = visible.any([i for i, n in enumerate(term.shape[:-2]) if n == 1 and i != axis], keepdims=True)
+    largest = jnp.where(visible, jax.lax.stop_gradient(term), -jnp.inf).max(axis, keepdims=True)
+    return term - jnp.where(jnp.isfinite(largest), _OFFSET_STEP * jnp.round(largest / _OFFSET_STEP), 0)
 
 
 def _levels(x: Expr, reach: int = 6) -> set[float]:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from jax_ane.compiler.ir.graph import Graph
 from jax_ane.compiler.ir.node import Node
 from jax_ane.compiler.ops.arithmetic import ADD, DIV, MUL, SUB
-from jax_ane.compiler.ops.functions import ERF, NORMAL_LOGIT, SIGMOID, TANH
+from jax_ane.compiler.ops.functions import ERF, EXP, EXPM1, LOG, LOG1P, NORMAL_LOGIT, SIGMOID, TANH
 from jax_ane.compiler.ops.leaves import CONSTANT, INPUT, SCALAR, Kind
+from jax_ane.compiler.ops.logic import SELECT
 from jax_ane.compiler.ops.moves import reshape, unmoved
 from jax_ane.compiler.ops.products import MATMUL
 from jax_ane.compiler.ops.reductions import REDUCE_SUM
@@ -22,6 +23,9 @@ def simplify(graph: Graph) -> Graph:
             return _product(private, *operands)
         if node.op in (ADD, SUB):
             return _sum(node.op is SUB, *operands)
+        if node.op is LOG and (total := operands[0].base).op is ADD:
+            terms = [x for x, y in _both_orders(*total.operands) if _constant(y) == 1]
+            return reshape(LOG1P(terms[0]), node.shape) if terms else None
         if node.op is REDUCE_SUM and private and (scaled := _scaled(operands[0])):
             return node.like(scaled[0]) * scaled[1]
         return None
@@ -97,6 +101,10 @@ def _scaled_inside(product: Node, factor: float) -> Node | None:
 
 def _sum(subtracts: bool, a: Node, b: Node) -> Node | None:
     sign = -1 if subtracts else 1
+    for x, y in _both_orders(a, b):
+        if x.base.op is EXP and _constant(y) == -sign:
+            result = reshape(EXPM1(*x.base.operands), x.shape)
+            return -result if subtracts and x is b else result
     for x, y in [(a, b)] if subtracts else _both_orders(a, b):
         if _constant(x) == 1 and (result := _one_plus(sign, y)):
             return result
@@ -110,7 +118,7 @@ def _sum(subtracts: bool, a: Node, b: Node) -> Node | None:
 
 
 def _one_plus(sign: int, function: Node) -> Node | None:
-    """`1 + sign * function`, as a sigmoid, which is accurate where that is small."""
+    """`1 + sign * function`, as a sigmoid or an exponential, which is accurate where that is small."""
     op, operands = function.base.op, function.base.operands
     signed = lambda x: x if sign > 0 else -x
     if op is TANH:
@@ -119,6 +127,10 @@ def _one_plus(sign: int, function: Node) -> Node | None:
         result = SIGMOID(NORMAL_LOGIT(signed(operands[0]))) * 2
     elif op is SIGMOID and sign < 0:
         result = SIGMOID(-operands[0])
+    elif op is EXPM1 and sign > 0:
+        result = EXP(operands[0])
+    elif op is SELECT and sign > 0 and any(x.base.op is EXPM1 for x in operands[1:]):  # As in ELU.
+        result = SELECT(operands[0], *(_one_plus(sign, x) or x + 1 for x in operands[1:]))
     else:
         return None
     return reshape(result, function.shape)
