@@ -158,3 +158,12 @@ def test_normalization_with_a_large_mean_and_dead_channels(name):
     x = (x - x[:, ::-1] + 300) * (np.arange(8, dtype=np.float32) < 4)
     fn = lambda gain, x: NORMS[name](x) * gain
     assert_matches(fn, np.linspace(1, 2, 8, dtype=np.float32), x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NORMS)
+def test_a_variance_sends_no_cotangent_through_its_mean(name):
+    """It would be rounding alone, and the call would run again to keep its digits."""
+    rng = np.random.default_rng(0)
+    w, x = (rng.standard_normal(shape, np.float32) for shape in ((2, 8, 8), (8, 32, 32, 8)))
+    assert not assert_matches(lambda w, x: NORMS[name](x @ w[0]) @ w[1], w, x).retries

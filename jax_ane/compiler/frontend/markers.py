@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.ad_checkpoint
 import jax.numpy as jnp
 
 from jax_ane.compiler import jax_internals
 
 ON_HOST = "ane_on_host"
+STATIONARY = "ane_stationary"
 
 
 def _define(name: str, plain: Callable[..., Any], tangent: Callable[..., Any]) -> jax_internals.Primitive:
@@ -43,6 +45,11 @@ _hide_p = _define(
 def on_host(x: Any) -> Any:
     """`x`. XLA computes it and all that it is made from, since that needs float32. `kernel` is no exception."""
     return _on_host_p.bind(x)
+
+
+def stationary(x: Any) -> Any:
+    """`x`, whose cotangent is zero but for rounding. A kernel does not compute it."""
+    return jax.ad_checkpoint.checkpoint_name(x, STATIONARY)
 
 
 def hide(scores: Any, visible: Any, stops_gradient: bool) -> Any:

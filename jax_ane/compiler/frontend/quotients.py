@@ -9,10 +9,13 @@ from typing import Any
 import jax
 
 from jax_ane.compiler.frontend.function import Call
+from jax_ane.compiler.frontend.markers import STATIONARY
 
 
 def bind(call: Call, *args: Any) -> list[Any]:
     """`call.bind`, with the same values and, up to rounding, the same derivatives."""
+    if call.op == "name" and call.params["name"] == STATIONARY:
+        return [jax.lax.stop_gradient(args[0])]
     if call.op == "div" and call.results[0].is_float and call.operands[1].constant is None:
         quotient = jax.custom_jvp(lambda x, y: call.bind(x, y)[0])
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_ane.compiler.frontend.composites import inverse_rms
 from jax_ane.compiler.frontend.function import Expr, Function, Rewrite, Values
+from jax_ane.compiler.frontend.markers import stationary
 
 _SPREADS = ("broadcast_in_dim", "copy", "reshape", "squeeze")
 
@@ -47,10 +48,24 @@ def _covariance(y: Expr) -> Rewrite | None:
         return None
 
     def centered(values: Values) -> Any:
-        deviations = {x: values[x] - values[x].mean(moment.axes, keepdims=True) for x in pair}
+        deviations = {x: _centered(values[x], moment.axes) for x in pair}
         return _spread((deviations[pair[0]] * deviations[pair[1]]).mean(moment.axes), moment.spread)
 
     return centered
+
+
+def _centered(x: Any, axes: tuple[int, ...]) -> Any:
+    """For a variance or a covariance, whose slope in the mean is zero."""
+    return x - stationary(x.mean(axes, keepdims=True))
+
+
+def _uncentered(x: Expr, axes: tuple[int, ...]) -> Expr | None:
+    """The `y` in `x = y - mean(y, axes, keepdims=True)`."""
+    if x.op != "sub" or not (mean := _mean(x.operands[1])) or (mean.of, mean.axes) != (x.operands[0], axes):
+        return None
+    is_aligned = x.operands[1].shape == tuple(1 if axis in axes else n for axis, n in enumerate(mean.of.shape))
+    is_permuted = any(step.op == "reshape" and step.params["dimensions"] for step in mean.spread)
+    return mean.of if is_aligned and not is_permuted else None
 
 
 def _unspread(x: Expr) -> tuple[Expr, list[Expr]]:
@@ -113,10 +128,10 @@ def _factor_of(total: Expr) -> Rewrite | None:
         return None
     if mean and not _is_mean_of(mean, x, squares):
         return None
-    axes, is_centered = squares.axes, mean is None
+    axes, original = squares.axes, x if mean else _uncentered(x, squares.axes)
 
     def factor(values: Values) -> Any:
-        centered = values[x] if is_centered else values[x] - values[x].mean(axes, keepdims=True)
+        centered = _centered(values[original], axes) if original else values[x]
         return _spread(inverse_rms(centered, axes, eps).squeeze(axes), spread + steps + squares.spread)
 
     return factor
