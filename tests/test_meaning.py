@@ -183,6 +183,11 @@ def residue(rounded):
     return between(lambda h: h - rounded(h))
 
 
+def of_covariance(fn):
+    return lambda p, x: fn((x @ p["a"]).T @ (x @ p["a"]) / T + 1e-2 * jnp.eye(D))
+
+
+LOW_RANK = X[:, :8] @ X[:8] / 3
 KEEP = np.arange(8) <= np.arange(8)[:, None]
 ZERO_ROWS = X * PADDING[:, None]
 SENSITIVE = {
@@ -209,6 +214,10 @@ SENSITIVE = {
     "reduce_precision's residue": (residue(lambda h: 0.9 * jax.lax.reduce_precision(h, 5, 2)), X),
     "a rule that is not linear": (lambda p, x: 1e-6 * between(clipped_gradient)(p, x), X),
     "a complex phase": (between(lambda h: jnp.exp(200j * h).real), X),
+    "a phase that accumulates": (between(lambda h: jnp.sin(jnp.cumsum(3 * h + 9, 0))), X),
+    "a Cholesky factor": (of_covariance(jnp.linalg.cholesky), LOW_RANK),
+    "an inverse": (of_covariance(jnp.linalg.inv), LOW_RANK),
+    "a determinant": (of_covariance(lambda m: jnp.linalg.slogdet(m)[1]), LOW_RANK),
     "the logarithm of a complement": (between(lambda h: jnp.log1p(-jax.nn.sigmoid(3 * h))), X),
 }
 

@@ -12,7 +12,7 @@ from jax_ane.compiler.frontend.conditioning import find_sensitive
 from jax_ane.compiler.frontend.cost import product_flop
 from jax_ane.compiler.frontend.dependence import Dependences, mask_calls
 from jax_ane.compiler.frontend.experts import routers
-from jax_ane.compiler.frontend.function import DERIVATIVE_RULES, LAYOUT, Call, Expr, Function, flatten
+from jax_ane.compiler.frontend.function import DERIVATIVE_RULES, LAYOUT, Call, Expr, Function, with_inner_calls
 from jax_ane.compiler.frontend.kernel import differentiate
 from jax_ane.compiler.frontend.linearity import is_linear_in
 from jax_ane.compiler.frontend.lowering import obstacle, require_support
@@ -66,18 +66,12 @@ class Choice:
                 self.reasons[call] = "no product follows it, so it keeps float32"
 
 
-def _with_inner_calls(call: Call) -> list[Call]:
-    if call.op not in DERIVATIVE_RULES:
-        return [call]
-    return [call, *flatten(call.params[DERIVATIVE_RULES[call.op]], kept=())[0].calls]
-
-
 def _pinned(_: Choice, call: Call) -> str | None:
-    return "ane.on_cpu keeps it there" if any(c.is_pinned for c in _with_inner_calls(call)) else None
+    return "ane.on_cpu keeps it there" if any(c.is_pinned for c in with_inner_calls(call)) else None
 
 
 def _asks_for_float32(_: Choice, call: Call) -> str | None:
-    for inner in _with_inner_calls(call):
+    for inner in with_inner_calls(call):
         asked = inner.params.get("precision")
         if not _FULL_PRECISION.isdisjoint(asked if type(asked) is tuple else [asked]):
             return 'it asks for precision="highest", so it keeps float32'

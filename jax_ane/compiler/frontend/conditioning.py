@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jax_ane.compiler.frontend.cost import product_flop, summed_length
 from jax_ane.compiler.frontend.dependence import Dependences
-from jax_ane.compiler.frontend.function import LAYOUT, Call, Expr, Function
+from jax_ane.compiler.frontend.function import LAYOUT, Call, Expr, Function, with_inner_calls
 from jax_ane.compiler.frontend.lineage import LEAST_SUMMED, REACH, after_products, behind, scaling
 from jax_ane.compiler.frontend.markers import ON_HOST
 from jax_ane.compiler.frontend.masks import MASK
@@ -24,6 +24,7 @@ _TINY = 1e-4  # About the least that float16 holds in full.
 _SUMS = LAYOUT | {"add", "concatenate", "slice", "split", "stop_gradient", "sub"}
 # An absolute error in the operand of these is a relative error in their result, however small that is.
 _EXPONENTIALS = {"ane_softmax", "exp", "logistic"}
+_FACTORIZATIONS = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "schur", "svd"}
 
 
 class _Facts(NamedTuple):
@@ -66,6 +67,8 @@ def _fast_products(x: Expr, gain: float, seen: dict[Expr, float], reach: int = R
         gain *= math.prod(map(_gain, x.operands))
         if gain >= _FAST or summed_length(x.call) < LEAST_SUMMED:
             yield x.call
+    elif x.op == "cumsum":  # A phase is a sum of many steps.
+        yield from _fast_products(x.operands[0], gain * _FAST, seen, reach - 1)
     elif x.op in _SUMS | {"complex", "div", "mul", "neg"}:
         for y in x.operands:
             is_outer_product = x.op == "mul" and math.prod(y.shape) < math.prod(x.shape)
@@ -195,6 +198,12 @@ def _ahead(
         level = [user for user in users if passes(user) and not wanted(user)]
 
 
+def _factorization(_: _Facts, call: Call) -> Iterator[Call]:
+    """It magnifies rounding by the matrix's condition number, and a rounded Gram matrix may have no Cholesky factor."""
+    if any(inner.op in _FACTORIZATIONS for inner in with_inner_calls(call)):
+        yield from _products(behind(call.operands[0], lambda inner: not product_flop(inner)))
+
+
 def _finite_test(_: _Facts, call: Call) -> Iterator[Call]:
     is_infinity = lambda x: x.constant is not None and math.isinf(x.constant)
     compares = call.op in ("eq", "ne") and (any(map(is_infinity, call.operands)) or len(set(call.operands)) == 1)
@@ -236,6 +245,7 @@ _RULES: dict[Callable[[_Facts, Call], Iterator[Call]], str] = {
     _distance: "a squared distance cancels most of it",
     _difference_of_means: "a difference of means cancels",
     _tiny_divisor: "its divisor may be tiny",
+    _factorization: "factoring or inverting a matrix magnifies its rounding",
     _finite_test: "it tests for float32's infinity or NaN",
     _rounding: "it rounds on purpose",
     _residue: "what is left after rounding magnifies its own",

@@ -267,6 +267,13 @@ def flatten(jaxpr: Any, kept: Collection[str] = RULE_CALLS) -> tuple[Function, l
     return function, [const for _, const in captured.values()]
 
 
+def with_inner_calls(call: Call) -> list[Call]:
+    """The call, and those inside it if it has a derivative rule."""
+    if call.op not in DERIVATIVE_RULES:
+        return [call]
+    return [call, *flatten(call.params[DERIVATIVE_RULES[call.op]], kept=())[0].calls]
+
+
 def trace(
     fn: Callable[..., Sequence[Any]], avals: Sequence[Any], kept: Collection[str] = RULE_CALLS
 ) -> tuple[Function, list]:
