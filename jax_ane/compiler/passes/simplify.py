@@ -103,8 +103,8 @@ def _sum(subtracts: bool, a: Node, b: Node) -> Node | None:
     sign = -1 if subtracts else 1
     for x, y in _both_orders(a, b):
         if x.base.op is EXP and _constant(y) == -sign:
-            result = reshape(EXPM1(*x.base.operands), x.shape)
-            return -result if subtracts and x is b else result
+            growth = reshape(EXPM1(*x.base.operands), x.shape)
+            return -growth if subtracts and x is b else growth
     for x, y in [(a, b)] if subtracts else _both_orders(a, b):
         if _constant(x) == 1 and (result := _one_plus(sign, y)):
             return result
