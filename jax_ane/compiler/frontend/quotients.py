@@ -1,7 +1,8 @@
 """Derivatives of quotients and negative powers, in an order that float16 can hold.
 
 JAX differentiates `x / y` through `y**-2`, and `rsqrt(y)` through `y**-1.5`. Where the elements of `y` differ in size,
-no one exponent serves such a tensor. These rules divide by `y` once, and use the result for the rest.
+no one exponent serves such a tensor. These rules divide by `y` once, and use the result for the rest. A value that
+is marked as stationary gets no cotangent at all.
 """
 
 from typing import Any
