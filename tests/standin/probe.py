@@ -5,6 +5,10 @@ import struct
 
 import numpy as np
 
+# By name: NumPy loads these on first use, and threads that do so together can end in a RecursionError.
+from numpy.random import default_rng
+from numpy.testing import assert_allclose, assert_array_equal
+
 from . import CHIP, driver
 
 # Declared out of sorted order, with rows that need padding and a constant from the blob file.
@@ -33,11 +37,11 @@ def load(device, gain=GAIN, route=0):
 
 def check(program, gain=GAIN, seed=0):
     """Requires the emulator's bits, and NumPy's values to within a few float16 roundings."""
-    x, w = (np.random.default_rng(seed).normal(size=shape).astype(np.float16) for shape in INPUT_SHAPES)
+    x, w = (default_rng(seed).normal(size=shape).astype(np.float16) for shape in INPUT_SHAPES)
     results = program([x, w], OUTPUT_SHAPES)
-    np.testing.assert_array_equal(results, load(driver.open_emulator(CHIP), gain)([x, w], OUTPUT_SHAPES))
+    assert_array_equal(results, load(driver.open_emulator(CHIP), gain)([x, w], OUTPUT_SHAPES))
     product = x.astype(np.float32) @ w.astype(np.float32)
-    np.testing.assert_allclose(results, [product * gain, product], rtol=2e-3, atol=1e-3)
+    assert_allclose(results, [product * gain, product], rtol=2e-3, atol=1e-3)
 
 
 @contextlib.contextmanager
