@@ -15,6 +15,7 @@ from jax_ane.compiler.frontend.lineage import LEAST_SUMMED, REACH, after_product
 from jax_ane.compiler.frontend.markers import ON_HOST
 from jax_ane.compiler.frontend.masks import MASK
 from jax_ane.compiler.frontend.rounding import is_residue, rounds
+from jax_ane.compiler.frontend.spellings import squared
 
 _FAST = 4  # A periodic function of this many times a product turns its rounding into more than 1e-3.
 _LONG_SUM = 16  # So many terms are not all small by chance.
@@ -131,9 +132,8 @@ def _least(x: Expr, reach: int = 8) -> float:
 
 
 def _squared(x: Expr) -> Expr | None:
-    is_square = x.op == "square" or (x.op == "integer_pow" and x.params["y"] == 2)
-    is_square |= x.op == "pow" and x.operands[1].constant == 2
-    return x.operands[0] if is_square or (x.op in ("dot_general", "mul") and len(set(x.operands)) == 1) else None
+    """What it is the square of, or the product with itself."""
+    return x.operands[0] if x.op == "dot_general" and len(set(x.operands)) == 1 else squared(x)
 
 
 def _origin(x: Expr) -> Expr:

@@ -4,29 +4,33 @@ This happens before differentiation, because the derivatives of the usual spelli
 where their values do not: that of `rsqrt(mean(x * x))` holds a cube.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ane.compiler.frontend.composites import normalize, silu, softmax, softplus
+from jax_ane.compiler.frontend.composites import silu, softmax, softplus
 from jax_ane.compiler.frontend.experts import tiled_product
 from jax_ane.compiler.frontend.function import Expr, Function, Rewrite, Values, library_function, retrace
 from jax_ane.compiler.frontend.keys import find_biased_keys
-from jax_ane.compiler.frontend.lineage import is_cast
 from jax_ane.compiler.frontend.masks import find_floors, find_masked_softmaxes
-from jax_ane.compiler.frontend.statistics import find_deviations, find_moments
-
-# No spelling of a statistic nests deeper, and a long chain of other arithmetic must not be followed to its end.
-_MAX_NESTING = 8
+from jax_ane.compiler.frontend.spellings import (
+    as_sum,
+    either_order,
+    is_same,
+    is_same_spread,
+    power,
+    uncast,
+    with_constant,
+)
+from jax_ane.compiler.frontend.statistics import find_deviations, find_moments, normalization
 
 
 def rewrite_idioms(function: Function) -> Function:
     """Returns a function with the same inputs and values."""
     rewrites: dict[Expr, Rewrite] = {}
-    idioms = _softmax, _normalization, _sigmoid, _silu, _softplus, _patches, tiled_product
+    idioms = _softmax, normalization, _sigmoid, _silu, _softplus, _patches, tiled_product
     for call in function.calls:
         for result in call.results[:1]:
             matches = (match(result) for match in idioms)
@@ -53,37 +57,9 @@ def _retrace(function: Function, rewrites: dict[Expr, Rewrite]) -> Function:
     return retrace(rewritten, function.avals) if rewrites else function
 
 
-def _uncast(x: Expr) -> Expr:
-    while is_cast(x):
-        x = x.operands[0]
-    return x
-
-
-def _source(x: Expr) -> tuple[Expr, list[int | None]]:
-    """Looks through casts, broadcasts and unit axes. Also returns, for each axis of `x`, the source's axis."""
-    axes: list[int | None] = [i if n > 1 else None for i, n in enumerate(x.shape)]
-    while (x := _uncast(x)).op in ("broadcast_in_dim", "reshape", "squeeze"):
-        inner = x.operands[0]
-        long = [i for i, n in enumerate(inner.shape) if n > 1]
-        if x.op == "broadcast_in_dim":
-            moved = {x.params["broadcast_dimensions"][i]: i for i in long}
-        elif [n for n in x.shape if n > 1] == [inner.shape[i] for i in long] and not x.params.get("dimensions"):
-            moved = dict(zip((i for i, n in enumerate(x.shape) if n > 1), long))
-        else:
-            break
-        x, axes = inner, [None if axis is None else moved.get(axis) for axis in axes]
-    return x, axes
-
-
-def _either_order(x: Expr, op: str) -> Iterator[tuple[Expr, Expr]]:
-    if x.op == op:
-        a, b = x.operands
-        yield from ((a, b), (b, a))
-
-
 def _silu(y: Expr) -> Rewrite | None:
     """That of a product, whose rounding is larger than the tail that the short form drops."""
-    for x, gate in _either_order(y, "mul"):
+    for x, gate in either_order(y, "mul"):
         if gate.op == "logistic" and gate.operands[0] is x and _is_products(x):
             return lambda values: silu(values[x])
     return None
@@ -100,8 +76,9 @@ def _softplus(y: Expr) -> Rewrite | None:
 
 def _sigmoid(y: Expr) -> Rewrite | None:
     """`a / (1 + exp(x))`, whose exponential overflows where the quotient only vanishes."""
-    is_inverse = y.op == "integer_pow" and y.params["y"] == -1
-    odds = _above_one(y.operands[-1]) if y.op == "div" or is_inverse else None
+    base, exponent = power(y) or (y, 1)
+    is_inverse = exponent == -1
+    odds = _above_one(base) if is_inverse else _above_one(y.operands[1]) if y.op == "div" else None
     if not odds or odds.op != "exp":
         return None
     a, [x] = y.operands[0], odds.operands
@@ -112,150 +89,36 @@ def _sigmoid(y: Expr) -> Rewrite | None:
 
 def _above_one(total: Expr) -> Expr | None:
     """The `x` in `1 + x`."""
-    return next((x for x, one in _either_order(total, "add") if one.constant == 1 and x.shape == total.shape), None)
+    found = with_constant(total, "add")
+    return found[0] if found and found[1] == 1 else None
 
 
 def _is_products(x: Expr) -> bool:
     return x.op == "dot_general" or (x.op == "add" and all(y.op == "dot_general" for y in x.operands))
 
 
-class _Statistic(NamedTuple):
-    """`factor * sum(of, axis)`, with each axis of the spelled value mapped to the axis of `of` that it follows."""
-
-    of: Expr
-    axis: int
-    factor: float
-    axes: list[int | None]
-
-    def through(self, axes: list[int | None]) -> "_Statistic":
-        return self._replace(axes=[None if axis is None else self.axes[axis] for axis in axes])
-
-    @property
-    def is_aligned(self) -> bool:
-        """Whether it broadcasts against `of` as a reduction with keepdims does."""
-        return self.axes == [i if i != self.axis and n > 1 else None for i, n in enumerate(self.of.shape)]
-
-    @property
-    def is_mean(self) -> bool:
-        return bool(np.isclose(self.factor * self.of.shape[self.axis], 1, rtol=1e-6))
-
-
-def _row_sum(x: Expr, nesting: int = 0) -> _Statistic | None:
-    if nesting > _MAX_NESTING:
-        return None
-    x, axes = _source(x)
-    if x.op == "reduce_sum" and len(x.params["axes"]) == 1:
-        [of], [axis] = x.operands, x.params["axes"]
-        return _Statistic(_uncast(of), axis, 1.0, [i for i in range(len(of.shape)) if i != axis]).through(axes)
-    scalings = [(a, float(b.constant)) for a, b in _either_order(x, "mul") if b.constant is not None]
-    if x.op == "div" and x.operands[1].constant:
-        scalings = [(x.operands[0], 1 / float(x.operands[1].constant))]
-    for inner, factor in scalings:
-        if inner.shape == x.shape and (found := _row_sum(inner, nesting + 1)):
-            return found._replace(factor=found.factor * factor).through(axes)
-    return None
-
-
-def _square_root(x: Expr) -> Expr | None:
-    """What `x` is the square of."""
-    x = _uncast(x)
-    if x.op == "square" or (x.op == "integer_pow" and x.params["y"] == 2) or (x.op == "pow" and _exponent(x) == 2):
-        return _uncast(x.operands[0])
-    if x.op == "mul" and _uncast(x.operands[0]) is _uncast(x.operands[1]):
-        return _uncast(x.operands[0])
-    return None
-
-
-def _exponent(x: Expr) -> float | None:
-    if x.op == "pow" and x.operands[1].constant is not None:
-        return float(x.operands[1].constant)
-    return {"rsqrt": -0.5, "sqrt": 0.5}.get(x.op or "")
-
-
-def _uncentered(x: Expr, axis: int) -> Expr | None:
-    """The `y` in `x = y - mean(y, axis)`."""
-    if x.op == "sub" and (mean := _row_sum(x.operands[1])) and mean.of is _uncast(x.operands[0]):
-        return mean.of if mean.axis == axis and mean.is_mean and mean.is_aligned else None
-    return None
-
-
-def _second_moment(x: Expr, nesting: int = 0) -> tuple[_Statistic, bool] | None:
-    """Matches a sum of squares of `of`, and says whether `of` is centered first."""
-    if nesting > _MAX_NESTING:
-        return None
-    if (squares := _row_sum(x)) and (root := _square_root(squares.of)) and squares.factor > 0:
-        original = _uncentered(root, squares.axis)
-        return squares._replace(of=original or root), original is not None
-    x, axes = _source(x)
-    for inner, zero in _either_order(x, "max"):
-        if zero.constant == 0 and (found := _second_moment(inner, nesting + 1)):
-            return found[0].through(axes), found[1]
-    if (
-        x.op == "sub"
-        and (found := _second_moment(x.operands[0], nesting + 1))
-        and (root := _square_root(x.operands[1]))
-    ):
-        squares, mean = found[0], _row_sum(root)  # mean(x * x) - mean(x) ** 2
-        if mean and mean.is_mean and squares.is_mean and mean._replace(factor=squares.factor) == squares:
-            return squares.through(axes), True
-    return None
-
-
-def _normalized(x: Expr, divisor: Expr, exponent: float) -> Rewrite | None:
-    """Matches `x * divisor`, or `x / divisor`, where the divisor is `(second moment + eps) ** exponent`."""
-    root, axes = _source(divisor)
-    if (root.op == "div" and root.operands[0].constant == 1) or (root.op == "integer_pow" and root.params["y"] == -1):
-        root, exponent = _uncast(root.operands[-1]), -exponent
-    if _exponent(root) != exponent:
-        return None
-    total, inner_axes = _source(root.operands[0])
-    terms = [(a, float(b.constant)) for a, b in _either_order(total, "add") if b.constant is not None]
-    moment, eps = terms[0] if terms else (total, 0.0)
-    if eps < 0 or not (found := _second_moment(moment)):
-        return None
-    squares, is_centered = found
-    x, axis = _uncast(x), squares.axis
-    measured = _uncentered(x, axis) if is_centered else x
-    if squares.of is not measured or not squares.through(inner_axes).through(axes).is_aligned:
-        return None
-    gain = squares.factor * squares.of.shape[axis]
-    if squares.is_mean:
-        return lambda values: normalize(values[x], axis, eps)
-    return lambda values: normalize(values[x], axis, eps / gain) * gain**-0.5
-
-
-def _normalization(y: Expr) -> Rewrite | None:
-    exponent = 0.5 if y.op == "div" else -0.5
-    for x, factor in [y.operands] if y.op == "div" else _either_order(y, "mul"):
-        if x.shape == y.shape and (found := _normalized(x, factor, exponent)):
-            return found
-        # The gain may be applied first, to either factor.
-        regrouped = [(inner, factor, gain) for inner, gain in _either_order(_uncast(x), "mul")]
-        regrouped += [(x, r, gain) for r, gain in _either_order(_uncast(factor), "mul") if y.op == "mul"]
-        for inner, r, gain in regrouped:
-            if inner.shape == y.shape and (plain := _normalized(inner, r, exponent)):
-                return _times(plain, gain)
-    return None
-
-
-def _times(rewrite: Rewrite, gain: Expr) -> Rewrite:
-    return lambda values: rewrite(values) * values[gain]
-
-
 def _softmax(y: Expr) -> Rewrite | None:
-    if y.op != "div" or (weights := _uncast(y.operands[0])).op != "exp":
+    if y.op != "div" or (weights := uncast(y.operands[0])).op != "exp":
         return None
-    total = _row_sum(y.operands[1])
-    if not total or total.factor != 1 or not total.is_aligned:
+    total = as_sum(y.operands[1])
+    if not total or total.factor != 1 or len(total.axes) != 1 or not total.is_aligned:
         return None
-    logits = weights.operands[0]
-    if logits.op == "sub" and logits.operands[0].shape == logits.shape:
-        shift = logits.operands[1]
-        if not shift.shape or _source(shift)[1][total.axis] is None:
-            logits = logits.operands[0]
-    if total.of is not weights and not _skips_only_masked(total.of, weights, logits):
+    [logits], [axis] = weights.operands, total.axes
+    if logits.op == "sub" and logits.operands[0].shape == logits.shape and _repeats(logits.operands[1], axis):
+        logits = logits.operands[0]
+    if not is_same(total.of, weights) and not _skips_only_masked(uncast(total.of), weights, logits):
         return None
-    return lambda values: softmax(values[logits], total.axis)
+    return lambda values: softmax(values[logits], axis)
+
+
+def _repeats(x: Expr, axis: int) -> bool:
+    """Whether it is the same all along that axis."""
+    if not x.shape or x.shape[axis] == 1:
+        return True
+    if (x := uncast(x)).op != "broadcast_in_dim":
+        return False
+    kept = list(x.params["broadcast_dimensions"])
+    return axis not in kept or _repeats(x.operands[0], kept.index(axis))
 
 
 def _skips_only_masked(terms: Expr, weights: Expr, logits: Expr) -> bool:
@@ -263,8 +126,8 @@ def _skips_only_masked(terms: Expr, weights: Expr, logits: Expr) -> bool:
     if terms.op != "select_n" or logits.op != "select_n" or len(terms.operands) != 3:
         return False
     (counted, zero, kept), (visible, fill, *_) = terms.operands, logits.operands
-    is_same_mask = _source(counted) == _source(visible)
-    return is_same_mask and zero.constant == 0 and _uncast(kept) is weights and fill.constant == -np.inf
+    is_same_mask = is_same_spread(counted, visible)
+    return is_same_mask and zero.constant == 0 and uncast(kept) is weights and fill.constant == -np.inf
 
 
 def _patches(y: Expr) -> Rewrite | None:
