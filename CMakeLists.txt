@@ -57,7 +57,7 @@ execute_process(
 list(POP_FRONT JAXLIB JAXLIB_DIR JAXLIB_VERSION)
 
 file(GLOB BINDING_SOURCES CONFIGURE_DEPENDS cc/python/*.cc)
-nanobind_add_module(_native STABLE_ABI ${BINDING_SOURCES})
+nanobind_add_module(_native STABLE_ABI NB_DOMAIN jax_ane ${BINDING_SOURCES})
 set_source_files_properties(cc/python/module.cc PROPERTIES COMPILE_DEFINITIONS ANE_JAXLIB_VERSION="${JAXLIB_VERSION}")
 target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(_native PRIVATE jax_ane_core)

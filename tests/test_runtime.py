@@ -304,6 +304,15 @@ def test_a_wrong_call_is_an_error_and_the_next_one_works(call, message):
     assert_close(STEP(x, w, dy), reference(x, w, dy))
 
 
+def test_what_a_cache_keeps_past_the_exit_is_not_reported():
+    done = run_python("""
+        import ctypes
+        from jax_ane.compiler.ir.ranges import NATURAL
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(NATURAL.for_plan()))
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_process_announces_once_and_exits_with_work_in_flight():
     done = run_python("""
         x, w, dy = t.KERNEL.arguments()

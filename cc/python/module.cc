@@ -1,6 +1,8 @@
 #include "python/bindings.h"
 
 NB_MODULE(_native, module) {
+  // JAX's caches can outlive the interpreter, with our plans in them. This setting holds for our domain alone.
+  nanobind::set_leak_warnings(false);
   module.attr("jaxlib_version") = ANE_JAXLIB_VERSION;
   ane::BindMil(module.def_submodule("mil", "Typed MIL programs: builder, parser, printer and checker."));
   ane::BindEmulator(
