@@ -175,13 +175,18 @@ def squared(fn):
     return lambda *args: sum(jnp.sum(y.astype(jnp.float32) ** 2) for y in jax.tree.leaves(fn(*args)))
 
 
+def relative_error(actual, expected, axis=None):
+    """In the L2 norm. With an axis, that of the worst line along it."""
+    x, y = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    return np.max(np.linalg.norm(x - y, axis=axis) / np.maximum(np.linalg.norm(y, axis=axis), 1e-300))
+
+
 def assert_close(actual, expected, tolerance=1e-2):
     """Same structure, shapes and dtypes, and every leaf within the relative L2 tolerance."""
 
     def error(x, y):
         assert (x.shape, x.dtype) == (y.shape, y.dtype)
-        x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
-        return np.linalg.norm(x - y) / max(np.linalg.norm(y), 1e-300)
+        return relative_error(x, y)
 
     errors = jax.tree.map(error, actual, expected)
     assert all(e < tolerance for e in jax.tree.leaves(errors)), errors

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import spending
+from cases import relative_error, spending
 from safetensors.numpy import load_file
 
 import jax_ane as ane
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 def median_error(ours, theirs):
     pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True)
-    return np.median([np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in pairs])
+    return np.median([relative_error(x, y) for x, y in pairs])
 
 
 def whisper_loss(p, mel, tokens):

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from cases import relative_error
 
 import jax_ane as ane
 from jax_ane import cli, models
@@ -107,25 +108,21 @@ def offload(request, case):
     assert ane.stats().fallbacks == before
 
 
-def error(actual, expected, axis=None):
-    return np.max(np.linalg.norm(np.asarray(actual) - expected, axis=axis) / np.linalg.norm(expected, axis=axis))
-
-
 def their_logits(torch, model, tokens, **options):
     return model(torch.tensor(tokens), **options).logits.detach().numpy()
 
 
 def test_logits_and_gradients_match(torch, case, offload):
     without_positions = their_logits(torch, case.theirs, TOKENS[:, :-1], position_ids=torch.arange(40)[None] * 3)
-    assert error(without_positions, case.logits, axis=-1) > 0.03
+    assert relative_error(without_positions, case.logits, axis=-1) > 0.03
 
     def both(params):
         grads = jax.grad(lambda p: models.loss(case.config, p, TOKENS, offload))(params)
         return models.forward(case.config, params, TOKENS[:, :-1], offload), grads
 
     logits, grads = jax.jit(both)(case.params)
-    errors = named_leaves(jax.tree.map(error, grads, case.grads))
-    assert error(logits, case.logits, axis=-1) < (1e-2 if offload else 2e-5)
+    errors = named_leaves(jax.tree.map(relative_error, grads, case.grads))
+    assert relative_error(logits, case.logits, axis=-1) < (1e-2 if offload else 2e-5)
     assert max(errors.values()) < (2e-2 if offload else 1e-4), errors
 
 
@@ -134,7 +131,8 @@ def test_cached_logits_match(torch, case, offload):
     tokens = TOKENS.ravel()[:70].tolist()
     logits, cache = decoding.prefill(case.config, case.params, tokens[:67], offload)
     ours = [logits, *(decoding.decode(case.config, case.params, token, cache) for token in tokens[67:])]
-    assert error(ours, their_logits(torch, case.theirs, [tokens])[0, 66:], axis=-1) < (1e-2 if offload else 2e-5)
+    theirs = their_logits(torch, case.theirs, [tokens])[0, 66:]
+    assert relative_error(ours, theirs, axis=-1) < (1e-2 if offload else 2e-5)
 
 
 def test_an_export_is_the_same_architecture_and_model(torch, transformers, case, tmp_path):
@@ -143,7 +141,7 @@ def test_an_export_is_the_same_architecture_and_model(torch, transformers, case,
         tmp_path, output_loading_info=True, attn_implementation="eager"
     )
     assert type(exported) is type(case.theirs) and not any(report.values())
-    assert error(their_logits(torch, exported, TOKENS[:, :-1]), case.logits, axis=-1) < 2e-5
+    assert relative_error(their_logits(torch, exported, TOKENS[:, :-1]), case.logits, axis=-1) < 2e-5
     assert models.load_config(tmp_path) == case.config  # The export has RoPE's settings in the older layout.
 
 
@@ -188,10 +186,10 @@ def plain_logits(config, params):
 )
 def test_an_adapter_of_peft_gives_its_logits_here_and_back_there(torch, peft, case, settings, tmp_path):
     expected = with_random_adapter(torch, peft, case.theirs, tmp_path / "in", **settings)
-    assert error(case.logits, expected, axis=-1) > 0.1
-    assert error(plain_logits(*models.load(case.folder, tmp_path / "in")), expected, axis=-1) < 2e-5
+    assert relative_error(case.logits, expected, axis=-1) > 0.1
+    assert relative_error(plain_logits(*models.load(case.folder, tmp_path / "in")), expected, axis=-1) < 2e-5
     models.save_adapter(tmp_path / "out", case.config, models.load_adapter(tmp_path / "in", case.config))
-    assert error(logits_in_peft(torch, peft, case.theirs, tmp_path / "out"), expected, axis=-1) < 2e-5
+    assert relative_error(logits_in_peft(torch, peft, case.theirs, tmp_path / "out"), expected, axis=-1) < 2e-5
 
 
 @pytest.mark.parametrize("case", ["llama", "phi3"], indirect=True)
@@ -202,10 +200,10 @@ def test_a_trained_adapter_gives_our_logits_in_peft(torch, peft, case, tmp_path)
     assert cli.main(["train", *flags.split()]) == 0
     assert cli.main(f"export --model {tmp_path}/run --format peft --out {tmp_path}/out".split()) == 0
     ours = plain_logits(*models.load(tmp_path / "run"))
-    assert error(case.logits, ours, axis=-1) > 0.1
-    assert error(logits_in_peft(torch, peft, case.theirs, tmp_path / "out"), ours, axis=-1) < 2e-5
+    assert relative_error(case.logits, ours, axis=-1) > 0.1
+    assert relative_error(logits_in_peft(torch, peft, case.theirs, tmp_path / "out"), ours, axis=-1) < 2e-5
     found_by_name = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")
-    assert error(their_logits(torch, found_by_name, TOKENS[:, :-1]), ours, axis=-1) < 2e-5
+    assert relative_error(their_logits(torch, found_by_name, TOKENS[:, :-1]), ours, axis=-1) < 2e-5
 
 
 @pytest.mark.parametrize("case", ["llama"], indirect=True)
@@ -263,9 +261,9 @@ def test_gemma_3_with_vision_gives_its_text_model(torch, transformers, peft, tmp
     with pytest.warns(UserWarning, match="only the text model"):
         models.save(tmp_path / "out", *models.load(tmp_path / "in"))
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    assert error(their_logits(torch, exported, TOKENS), their_logits(torch, theirs, TOKENS), axis=-1) < 2e-5
+    assert relative_error(their_logits(torch, exported, TOKENS), their_logits(torch, theirs, TOKENS), axis=-1) < 2e-5
 
     expected = with_random_adapter(torch, peft, theirs, tmp_path / "adapter", target_modules=["q_proj", "up_proj"])
     config = models.load_config(tmp_path / "in")
     models.save_adapter(tmp_path / "again", config, models.load_adapter(tmp_path / "adapter", config))
-    assert error(logits_in_peft(torch, peft, theirs, tmp_path / "again"), expected, axis=-1) < 2e-5
+    assert relative_error(logits_in_peft(torch, peft, theirs, tmp_path / "again"), expected, axis=-1) < 2e-5

@@ -3,6 +3,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from cases import relative_error
 
 import jax_ane as ane
 from jax_ane import models
@@ -39,7 +40,7 @@ def test_gradients_match_the_merged_model_and_frozen_weights_cost_nothing(model,
         assert first.weight_bytes_staged - second.weight_bytes_staged >= 2 * models.param_count(config)
         assert frozen.staged_bytes > 0
     assert second.weight_grad_calls <= len(jax.tree.leaves(adapters)) and second.fallbacks == 0
-    errors = jax.tree.map(lambda x, y: np.linalg.norm(x - y) / np.linalg.norm(y), on_device(adapters, params), expected)
+    errors = jax.tree.map(relative_error, on_device(adapters, params), expected)
     assert max(jax.tree.leaves(errors)) < 1e-2  # as for the whole model's gradients
 
 
@@ -79,7 +80,7 @@ def test_dropout_on_the_device_gives_the_plain_gradients(model, tokens):
         return jax.jit(jax.grad(lambda a: models.loss(config, attached(a), tokens, offload)))(adapters)
 
     before = ane.stats()
-    errors = jax.tree.map(lambda x, y: np.linalg.norm(x - y) / np.linalg.norm(y), gradients(True), gradients(False))
+    errors = jax.tree.map(relative_error, gradients(True), gradients(False))
     spent = ane.stats() - before
     assert max(jax.tree.leaves(errors)) < 1e-2
     assert spent.weight_grad_calls <= len(jax.tree.leaves(adapters)) and spent.fallbacks == 0

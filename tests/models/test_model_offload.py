@@ -5,6 +5,7 @@ import functools
 
 import jax
 import numpy as np
+from cases import relative_error
 
 import jax_ane as ane
 from jax_ane import models
@@ -12,10 +13,6 @@ from jax_ane.models.params import named_leaves
 
 # Float16 rounds each value by up to 5e-4, and a gradient passes through some tens of roundings.
 TOLERANCE = 1e-2
-
-
-def relative_error(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 def loss_and_grads(config, params, tokens, offload=True):
