@@ -30,6 +30,10 @@ def mean_square(x, axis=-1):
 IDIOMS = {
     "softmax": (jax.nn.softmax, ["ane_softmax"]),
     "unshifted softmax": (lambda x: (e := jnp.exp(x)) / e.sum(0, keepdims=True), ["ane_softmax"]),
+    "softmax with two exponentials": (lambda x: jnp.exp(x / 2) / jnp.exp(x / 2).sum(0)[None], ["ane_softmax"]),
+    "softmax by a reciprocal": (lambda x: 1 / jnp.exp(x).sum(1, keepdims=True) * jnp.exp(x), ["ane_softmax"]),
+    "two temperatures": (lambda x: jnp.exp(x / 2) / jnp.exp(x / 3).sum(0, keepdims=True), []),
+    "two halves": (lambda x: jnp.exp((y := jnp.split(x, 2))[0]) / jnp.exp(y[1]).sum(0, keepdims=True), []),
     "RMS norm": (lambda x: x / jnp.sqrt(mean_square(x) + 1e-5), ["ane_normalize"]),
     "layer norm": (jax.nn.standardize, ["ane_normalize"]),
     "mask": (lambda x: jax.nn.softmax(x @ x + jnp.where(x > 1, -1e9, 0)), ["ane_on_host", "ane_hide", "ane_softmax"]),

@@ -21,6 +21,7 @@ from jax_ane.compiler.frontend.spellings import (
     is_same,
     is_same_spread,
     power,
+    quotients,
     uncast,
     with_constant,
 )
@@ -82,7 +83,7 @@ def _sigmoid(y: Expr) -> Rewrite | None:
     if not odds or odds.op != "exp":
         return None
     a, [x] = y.operands[0], odds.operands
-    if a.op == "exp" and a.operands[0] is x:
+    if a.op == "exp" and is_same(a.operands[0], x):
         return lambda values: jax.lax.logistic(values[x])
     return lambda values: jax.lax.logistic(-values[x]) * (1 if is_inverse else values[a])
 
@@ -98,9 +99,11 @@ def _is_products(x: Expr) -> bool:
 
 
 def _softmax(y: Expr) -> Rewrite | None:
-    if y.op != "div" or (weights := uncast(y.operands[0])).op != "exp":
-        return None
-    total = as_sum(y.operands[1])
+    return next(filter(None, (_share(uncast(a), b) for a, b in quotients(y) if a.shape == y.shape)), None)
+
+
+def _share(weights: Expr, divisor: Expr) -> Rewrite | None:
+    total = as_sum(divisor) if weights.op == "exp" else None
     if not total or total.factor != 1 or len(total.axes) != 1 or not total.is_aligned:
         return None
     [logits], [axis] = weights.operands, total.axes

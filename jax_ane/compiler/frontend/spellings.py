@@ -114,7 +114,20 @@ def uncast(x: Expr) -> Expr:
 
 
 def is_same(x: Expr, y: Expr) -> bool:
-    return uncast(x) is uncast(y)
+    """Casts aside. People also write a value out twice, as in `exp(x) / exp(x).sum()`."""
+    return _is_repetition(uncast(x), uncast(y), _MAX_NESTING)
+
+
+def _is_repetition(x: Expr, y: Expr, reach: int) -> bool:
+    if x is y or x.aval != y.aval:
+        return x is y
+    if x.constant is not None or y.constant is not None:
+        return bool(x.constant == y.constant)
+    if not (reach and x.call and y.call) or x.call.has_effects or x.call.results.index(x) != y.call.results.index(y):
+        return False
+    describe = lambda call: (call.op, call.params, len(call.operands), call.is_pinned)
+    repeated = (_is_repetition(a, b, reach - 1) for a, b in zip(x.operands, y.operands))
+    return describe(x.call) == describe(y.call) and all(repeated)
 
 
 def unspread(x: Expr) -> tuple[Expr, list[Expr]]:
@@ -162,6 +175,15 @@ def power(x: Expr) -> tuple[Expr, float] | None:
         return x.operands[0], 2
     exponent = {"rsqrt": -0.5, "sqrt": 0.5, "square": 2}.get(x.op or "")
     return (x.operands[0], exponent) if exponent else None
+
+
+def quotients(x: Expr) -> Iterator[tuple[Expr, Expr]]:
+    """Each `a` and `b` with `x = a / b` or `x = a * (1 / b)`."""
+    if x.op == "div":
+        yield x.operands[0], x.operands[1]
+    for a, inverse in either_order(x, "mul"):
+        if (raised := power(inverse)) and raised[1] == -1:
+            yield a, raised[0]
 
 
 def squared(x: Expr) -> Expr | None:
