@@ -302,3 +302,24 @@ def test_a_large_key_bias_does_no_harm(turn):
     slowest = np.isin(np.arange(D) % 16, [7, 15])
     biases = {"bq": np.float32(-10) * slowest, "bk": np.float32(150) * slowest}
     check(attention(turn), X, params=W | biases, tolerance=2e-2, dispatches=2)
+
+
+def highway(h, bias):
+    gate = jax.nn.sigmoid(h + bias)
+    return gate * jnp.tanh(h) + (1 - gate) * h
+
+
+SATURATED = {
+    "a closed gate beside a residual": (lambda h, bias: h + h * jax.nn.sigmoid(h + bias), -20),
+    "a closed highway": (highway, -20),
+    "an open highway": (highway, 20),
+    "two closed gates": (lambda h, bias: h * jax.nn.sigmoid(h + bias) + h * jax.nn.sigmoid(bias - h), -14),
+    "a GELU of large values": (lambda h, bias: jax.nn.gelu(h + bias), 10),
+    "a vanishing branch": (lambda h, bias: jnp.where(h > 0, h, h * jnp.exp(h + bias)), -20),
+}
+
+
+@pytest.mark.parametrize("name", SATURATED)
+def test_a_term_that_vanishes_everywhere_joins_the_others_on_the_device(name):
+    activation, bias = SATURATED[name]
+    check(between(activation), X, np.float32(bias), place=ane.kernel)

@@ -142,13 +142,21 @@ def _align(scaler: Scaler, node: Node, terms: Sequence[Scaled]) -> list[Scaled]:
     if node in scaler.logits or (exponents <= {NATURAL} and all(x.exponent == NATURAL for x in terms)):
         exponent = NATURAL
     elif steered:
-        exponent = max(steered, key=lambda exponent: (scaler.owner(exponent), exponent))
+        exponent = _common_exponent(scaler, steered)
     elif len(exponents) == 1 and not has_offset:
         [exponent] = exponents
     else:
         exponent = scaler.variable(NATURAL, scaler.is_cotangent)
     refolded = [(x.exponent != exponent and x.refold and x.refold(exponent)) or x for x in terms]
     return [scaler.rescale(x, exponent, is_logit=node in scaler.logits) for x in refolded]
+
+
+def _common_exponent(scaler: Scaler, steered: list[Exponent]) -> Exponent:
+    """A lifted term may sink beside the others, but no multiplier could raise them as far as it has been."""
+    last = max(map(scaler.owner, steered))
+    rivals = [exponent for exponent in steered if scaler.owner(exponent) == last]
+    least_lifted = [x for x in rivals if all(scaler.lifts(x) <= scaler.lifts(y) for y in rivals)]
+    return max(least_lifted) if least_lifted else scaler.variable(NATURAL, scaler.is_cotangent)
 
 
 @apply.register

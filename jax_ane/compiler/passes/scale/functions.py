@@ -52,7 +52,7 @@ def _exponential(kind: growth.Exponential, scaler: Scaler, node: Node, x: Scaled
     x = scaler.natural(x, Rule.SATURATED)
     if node.op is EXP and (length := length_below_maximum(node.operands[0])):
         return scaler.value(like(node, x), NATURAL, Rule.FIXED, [x], rms=min(1, 2 / math.sqrt(length)))
-    steps = scaler.private_variable()
+    steps = scaler.lift_variable()
     [(variable, _)] = steps.terms
     exponent = Exponent(0, ((variable, _LIFT),))
     shifted = x.node - SCALAR(attribute=Multiplier(_LOG_OF_LIFT, steps, is_linear=True))

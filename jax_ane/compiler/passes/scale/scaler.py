@@ -70,6 +70,7 @@ class Scaler:
         self.numerators: dict[Node, Scaled] = {}  # By quotient.
         self.sum_exponents: dict[Node, Exponent] = {}  # Of sums of contractions, as their first terms chose them.
         self._steering: tuple[set[int], set[int]] = set(), set()  # Variables, by phase.
+        self._lifts: set[int] = set()  # Variables.
         self._slacks: list[float] = []
         self._unwatched: dict[int, Output] = {}  # Values, with the watch that would tell their peaks.
         self._unchecked: set[int] = set()  # Those that may have overflowed.
@@ -81,8 +82,9 @@ class Scaler:
         self._steering[self.phase].add(len(self.ranges.variables))
         return self.given_variable(preferred, is_cotangent, is_centered)
 
-    def private_variable(self) -> Exponent:
-        """One that the runtime chooses for a single value, before the others."""
+    def lift_variable(self) -> Exponent:
+        """One that the runtime chooses before the others, to raise a single value that proves tiny."""
+        self._lifts.add(len(self.ranges.variables))
         self.ranges.chosen[self.phase].insert(0, len(self.ranges.variables))
         return self.given_variable(NATURAL, False)
 
@@ -101,6 +103,10 @@ class Scaler:
         chosen = [term for term in exponent.terms if term[0] in self._steering[self.phase]]
         variable, factor = chosen[-1] if chosen else (NOBODY, 0)
         return variable if factor > 0 else NOBODY
+
+    def lifts(self, exponent: Exponent) -> set[tuple[int, int]]:
+        """Its terms in such variables."""
+        return {term for term in exponent.terms if term[0] in self._lifts}
 
     def is_steered(self, exponent: Exponent) -> bool:
         """Whether a variable of the visited node's own kind, forward or cotangent, controls it."""
