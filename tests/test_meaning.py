@@ -323,3 +323,8 @@ SATURATED = {
 def test_a_term_that_vanishes_everywhere_joins_the_others_on_the_device(name):
     activation, bias = SATURATED[name]
     check(between(activation), X, np.float32(bias), place=ane.kernel)
+
+
+@pytest.mark.parametrize("reduce", [jnp.max, jnp.sum])
+def test_a_term_that_is_switched_off_stays_on_the_device(reduce):
+    check(between(lambda h: h + 0.0 * reduce(h, 1, keepdims=True)), X, place=ane.kernel)

@@ -4,10 +4,11 @@ import math
 
 from jax_ane.compiler.ir.graph import Graph, copy
 from jax_ane.compiler.ir.node import Node
+from jax_ane.compiler.ir.ranges import NATURAL, Multiplier
 from jax_ane.compiler.ir.types import Shape
 from jax_ane.compiler.ops.arithmetic import DIV, MUL
 from jax_ane.compiler.ops.emission import Emitter, merged
-from jax_ane.compiler.ops.leaves import CONSTANT, is_zero, zeros
+from jax_ane.compiler.ops.leaves import CONSTANT, SCALAR, is_zero, zeros
 from jax_ane.compiler.ops.logic import SELECT
 from jax_ane.compiler.ops.moves import BROADCAST
 
@@ -15,7 +16,7 @@ from jax_ane.compiler.ops.moves import BROADCAST
 def keep_to_precedent(graph: Graph, max_extent: int) -> Graph:
     """No scalar branch of a `select`, no constant numerator but 1, and no `mul` that broadcasts along N.
 
-    Only small operands grow, so that no pass over a full tensor is added.
+    A factor of zero comes from the host (C21). Only small operands grow, so that no pass over a full tensor is added.
     """
     emitter = Emitter(max_extent)
 
@@ -25,6 +26,9 @@ def keep_to_precedent(graph: Graph, max_extent: int) -> Graph:
             return copy(node, which, *(x if x.shape else _row(x, node.shape) for x in branches))
         if node.op is DIV and operands[0].op is CONSTANT and operands[0].attribute != 1:
             return copy(node, _row(operands[0], node.shape), operands[1])
+        if node.op is MUL and any(x.op is CONSTANT and is_zero(x) for x in operands):
+            zero = SCALAR(attribute=Multiplier(0, NATURAL))
+            return copy(node, *(zero if x.op is CONSTANT and is_zero(x) else x for x in operands))
         if node.op is MUL and len(node.shape) >= 4:
             return copy(node, *(_with_batch(emitter, x, y, node.shape) for x, y in (operands, operands[::-1])))
         return None
