@@ -327,4 +327,5 @@ def test_a_term_that_vanishes_everywhere_joins_the_others_on_the_device(name):
 
 @pytest.mark.parametrize("reduce", [jnp.max, jnp.sum])
 def test_a_term_that_is_switched_off_stays_on_the_device(reduce):
-    check(between(lambda h: h + 0.0 * reduce(h, 1, keepdims=True)), X, place=ane.kernel)
+    with_penalty = lambda y: y + 0.0 * reduce(y, 1, keepdims=True)
+    check(lambda p, x: with_penalty(jax.nn.softmax(x @ p["a"])), X, place=ane.kernel)
