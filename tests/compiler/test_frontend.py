@@ -35,6 +35,8 @@ IDIOMS = {
     "two temperatures": (lambda x: jnp.exp(x / 2) / jnp.exp(x / 3).sum(0, keepdims=True), []),
     "two halves": (lambda x: jnp.exp((y := jnp.split(x, 2))[0]) / jnp.exp(y[1]).sum(0, keepdims=True), []),
     "RMS norm": (lambda x: x / jnp.sqrt(mean_square(x) + 1e-5), ["ane_normalize"]),
+    "RMS norm of magnitudes": (lambda x: (m := abs(x)) * jax.lax.rsqrt(mean_square(m)), ["ane_normalize"]),
+    "layer norm of magnitudes": (lambda x: jax.nn.standardize(abs(x)), ["ane_normalize"]),
     "layer norm": (jax.nn.standardize, ["ane_normalize"]),
     "mask": (lambda x: jax.nn.softmax(x @ x + jnp.where(x > 1, -1e9, 0)), ["ane_on_host", "ane_hide", "ane_softmax"]),
     "sum along the other axis": (lambda x: (e := jnp.exp(x)) / e.sum(1), []),

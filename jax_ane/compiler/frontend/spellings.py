@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -189,9 +189,12 @@ def quotients(x: Expr) -> Iterator[tuple[Expr, Expr]]:
 def squared(x: Expr) -> Expr | None:
     """What `x` is the square of."""
     base, exponent = power(uncast(x)) or (x, 1)
-    if exponent != 2:
-        return None
-    return base.operands[0] if base.op == "abs" and base.operands[0].is_float else base
+    return base if exponent == 2 else None
+
+
+def _signed(root: Expr) -> Expr:
+    """Another value with the same square, if `root` is a magnitude."""
+    return root.operands[0] if root.op == "abs" and root.operands[0].is_float else root
 
 
 def as_sum(x: Expr, nesting: int = 0) -> Sum | None:
@@ -231,15 +234,17 @@ def two_means(x: Expr) -> tuple[Sum, Expr, Expr] | None:
     """The first mean, `a` and `b` in `x = mean(a * b) - mean(a) * mean(b)`."""
     if x.op != "sub" or not (first := as_sum(x.operands[0])) or first.gain != 1 or first.spread.shape != x.shape:
         return None
-    pair, means = _factors(first.of), [as_sum(mean) for mean in _factors(x.operands[1])]
-    if not pair or not means or any(y.shape != first.of.shape for y in pair):
-        return None
-    fits = lambda order: all(mean and mean.is_mean_of(y, first) for mean, y in zip(order, pair))
-    return (first, pair[0], pair[1]) if fits(means) or fits(means[::-1]) else None
+    fits = lambda y, term: y.shape == first.of.shape and (mean := as_sum(term)) and mean.is_mean_of(y, first)
+    for pair, means in product(_factors(first.of), _factors(x.operands[1])):
+        if all(map(fits, pair, means)):
+            return first, *pair
+    return None
 
 
-def _factors(x: Expr) -> list[Expr]:
-    return [root, root] if (root := squared(x)) else uncast(x).operands if uncast(x).op == "mul" else []
+def _factors(x: Expr) -> Iterator[tuple[Expr, Expr]]:
+    if root := squared(x):
+        yield from ((y, y) for y in (root, _signed(root)))
+    yield from either_order(uncast(x), "mul")
 
 
 def as_moment(x: Expr, nesting: int = 0) -> Moment | None:
@@ -250,7 +255,7 @@ def as_moment(x: Expr, nesting: int = 0) -> Moment | None:
 
 def _unspread_moment(x: Expr, nesting: int) -> Moment | None:
     if (squares := as_sum(x)) and squares.axes and squares.factor > 0 and (root := squared(squares.of)):
-        original = uncentered(root, squares.axes)
+        original = uncentered(_signed(root), squares.axes)
         return Moment(squares._replace(of=original or root), original is not None)
     if (variance := two_means(x)) and variance[0].axes and is_same(*variance[1:]):
         return Moment(variance[0]._replace(of=variance[1]), True)
