@@ -193,7 +193,7 @@ def test_strips_cover_the_band_within_their_room(seed):
     rng = np.random.default_rng(seed)
     queries, keys, group = (int(rng.integers(1, n)) for n in (900, 900, 6))
     lowest, highest = sorted(map(int, rng.integers(-queries, keys, 2)))
-    size = lambda strip: group * len(strip.queries) * len(strip.keys)
+    size = lambda strip, _=None: group * len(strip.queries) * len(strip.keys)
     strips = attention_blocks.strips(queries, keys, group, Band(-2, lowest, highest), size, 200_000)
     assert [i for strip in strips for i in strip.queries] == list(range(queries))
     assert (strips[0].keys.start, strips[-1].keys.stop) == (0, keys)

@@ -57,7 +57,7 @@ def test_the_verifier_names_what_is_wrong():
 
 
 def test_every_operation_can_reach_mil():
-    replaced_by_passes = {"either", "convolution", "input", "zeros", "scalar"}
+    replaced_by_passes = {"either", "convolution", "input", "zeros", "scalar", "scaled_sum"}
     for name, op in OPS.items():
         assert op.expand or op.emit or op.keeps_order or name in replaced_by_passes, name
 

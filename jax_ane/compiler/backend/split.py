@@ -1,21 +1,24 @@
 """Cuts the graph into a forward and a backward program, and numbers the surfaces that they use."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from jax_ane.compiler.backend.residuals import choose_residuals, stack_small_residuals
+from jax_ane.compiler.backend.row_blocks import in_row_blocks
 from jax_ane.compiler.backend.windows import window
 from jax_ane.compiler.ir.graph import Graph, Output, Peaks, Phase, Port, Result, copy
 from jax_ane.compiler.ir.node import Node, ancestors
+from jax_ane.compiler.ir.rates import REFERENCE_CHIP, rates_of
 from jax_ane.compiler.ir.types import DType, Shape, Type
-from jax_ane.compiler.ir.work import ELEMENT_BYTES, ON_CHIP_BYTES
+from jax_ane.compiler.ir.work import ELEMENT_BYTES, ON_CHIP_BYTES, work_of
 from jax_ane.compiler.ops.leaves import ENTRY, INPUT, SCALAR, SURFACE, ZEROS, Binding, Entry, Kind
 from jax_ane.compiler.ops.moves import CONCAT, IN_MEMORY, reshape
 from jax_ane.compiler.passes.pad import slot_shape
 from jax_ane.native import ROW_MULTIPLE, mil, plan
 
 NO_SLOT = -1
+_LEAST_GAIN = 0.03  # In projected time, for which blocks of rows are worth the longer program.
 
 Content = tuple[Node, Shape]  # What a slot holds: a node's elements, as channels, rows and columns.
 
@@ -61,7 +64,7 @@ class _Splitter:
         The values in `slices` are not computed, but cut out of a given residual.
         """
         outputs = [x for x in self.graph.outputs if x.role.phase == phase]
-        wanted = dict.fromkeys(map(self._content, [x.node for x in outputs] + kept + self._in_memory(phase)))
+        wanted = dict.fromkeys(map(self._content, [x.node for x in outputs] + kept))
         written = [content for content in wanted if content not in self.held]
         residuals = set(given)
         nodes = ancestors((node for node, _ in written), residuals | slices.keys())
@@ -78,6 +81,12 @@ class _Splitter:
         self.held = output_slots | self.held  # An input that is passed through stays in its own slot.
         slot_of = lambda node: (self.held | output_slots)[self._content(node)]
 
+        program = Graph(_program(phase, nodes, read, scalars, written, slices), self.ranges)
+        program = _faster(
+            *(x and _with_scratch_outputs(x, phase, self.chip) for x in (program, in_row_blocks(program)))
+        )
+        scratch = [self._new_slot(x.shape) for x, _ in program.outputs[len(written) :]]
+
         sources = [x for x, _ in staged]
         is_weight = lambda x: phase == Phase.FORWARD and x.attribute.kind is Kind.WEIGHT
         weights, operands = (self._staging([x for x in sources if is_weight(x) == flag]) for flag in (True, False))
@@ -91,7 +100,7 @@ class _Splitter:
         description = partial(
             plan.Phase,
             inputs=inputs + [scalar_slot] * bool(scalars),
-            outputs=list(output_slots.values()),
+            outputs=[*output_slots.values(), *scratch],
             weights=list(weights.values()),
             operands=list(operands.values()),
             results=[self._draining(index, tiles) for index, tiles in results.items()],
@@ -103,14 +112,7 @@ class _Splitter:
             variables=self.ranges.chosen[phase],
             end_value=self.ranges.ends[phase],
         )
-        program = _program(phase, nodes, read, scalars, written, slices)
-        return Piece(Graph(program, self.ranges), tuple(weights), tuple(operands), description)
-
-    def _in_memory(self, phase: Phase) -> list[Node]:
-        """The tensors to be kept in surfaces that this phase computes, and that would otherwise crowd the chip."""
-        marked = (x.operands[0].base for x in self.graph.nodes if x.op is IN_MEMORY and x.attribute == phase)
-        own = (x for x in marked if x.operands and (x in self.graph.forward) == (phase == Phase.FORWARD))
-        return [x for x in own if ON_CHIP_BYTES // 8 < ELEMENT_BYTES * x.size < ON_CHIP_BYTES]
+        return Piece(program, tuple(weights), tuple(operands), description)
 
     def _staging(self, sources: list[Node]) -> dict[int, plan.Transfer]:
         """By the index of the kernel's input that they are tiles of."""
@@ -129,6 +131,21 @@ class _Splitter:
     def _draining(self, index: int, tiles: list[tuple[int, Result]]) -> plan.Transfer:
         windows = [window(slot, role.part, self.chip) for slot, role in tiles if role.part]
         return plan.Transfer(buffer=index, value=tiles[0][1].range_value, windows=windows)
+
+
+def _faster(program: Graph, in_blocks: Graph | None) -> Graph:
+    engine_ms = lambda x: rates_of(REFERENCE_CHIP).engine_ms(work_of(x))
+    return in_blocks if in_blocks and engine_ms(in_blocks) < (1 - _LEAST_GAIN) * engine_ms(program) else program
+
+
+def _with_scratch_outputs(program: Graph, phase: Phase, chip: mil.Chip) -> Graph:
+    """Makes outputs of the tensors that are marked `in_memory`, and that would otherwise crowd the chip."""
+    in_surfaces = {x.base for x, _ in program.outputs}
+    marked = dict.fromkeys(x.operands[0].base for x in program.nodes if x.op is IN_MEMORY)
+    crowds = lambda x: x.op is not SURFACE and ON_CHIP_BYTES // 8 < ELEMENT_BYTES * x.size < ON_CHIP_BYTES
+    scratch = [reshape(x, slot_shape(x.shape, chip)) for x in marked if x not in in_surfaces and crowds(x)]
+    ports = (Output(x, Port(phase, position)) for position, x in enumerate(scratch, len(program.outputs)))
+    return replace(program, outputs=(*program.outputs, *ports))
 
 
 def _last_part(x: Node) -> tuple[int, int]:

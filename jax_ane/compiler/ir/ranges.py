@@ -64,6 +64,13 @@ class Ranges:
     chosen: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))  # The variables of each phase.
     ends: list[int] = field(default_factory=list)  # The number of values at the end of each phase.
 
+    def bounds_partial_sums(self, value: int | None) -> bool:
+        """Whether no two pieces of this contraction can overflow with opposite signs, which would hide both."""
+        if value is None:
+            return False
+        rule = self.values[value].rule
+        return self.values[value].needs_proof or (isinstance(rule, plan.Contraction) and rule.left.sum_is_bounded)
+
     def needs_checked_terms(self, value: int | None) -> bool:
         """Whether the pieces of this sum, if it is cut up, need overflow checks. A proof would cover them too."""
         return value is not None and not self.values[value].needs_proof

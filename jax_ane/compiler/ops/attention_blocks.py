@@ -62,10 +62,8 @@ class Heads(NamedTuple):
         return len(self.examples) * len(self.heads)
 
 
-def strips(
-    queries: int, keys: int, group: int, band: Band | None, size: Callable[[Strip], int], room: int
-) -> list[Strip]:
-    """Cuts the queries into strips that are as long as they can be, with their `size` within `room`."""
+def strips(queries: int, keys: int, group: int, band: Band | None, size: Callable[..., int], room: int) -> list[Strip]:
+    """Cuts the queries into strips that are as long as they can be, with `size(strip, next strip)` within `room`."""
     step = ROW_MULTIPLE // math.gcd(group, ROW_MULTIPLE)  # A block's rows are summed over, and would be padded (C14).
     granule = ROW_MULTIPLE if keys <= 1024 else 256  # Strips with the same keys add their gradients in fewer steps.
 
@@ -82,7 +80,7 @@ def strips(
         if band and stop > 1.25 * _MOST_QUERIES:
             starts = starts[round_up(stop - _MOST_QUERIES, step) // step :]
         candidates = [strip(start, stop) for start in starts]
-        found.insert(0, next((x for x in candidates if size(x) <= room), candidates[-1]))
+        found.insert(0, next((x for x in candidates if size(x, *found[:1]) <= room), candidates[-1]))
         stop = found[0].queries.start
     return found
 
@@ -97,13 +95,18 @@ class _Blocks:
         self.attention, self.phase = attention, phase
         self.batch, self.queries, self.heads, self.group, _ = q.shape
 
-        def size(strip: Strip) -> int:
-            """For one key/value head. Two arrays of scores are alive at a time, and two of the size of the queries."""
-            return 2 * self.group * len(strip.queries) * (len(strip.keys) + k.shape[3])
+        def size(strip: Strip, following: Strip | None = None) -> int:
+            """For one key/value head. Two arrays of scores are alive at a time, and two of the size of the queries.
+
+            Where the keys change, so are the sums for dk and dv, which are then cut in two.
+            """
+            keys, width = len(strip.keys), k.shape[3]
+            has_sums = phase == Phase.BACKWARD and following is not None and following.keys != strip.keys
+            return 2 * self.group * len(strip.queries) * (keys + width) + 2 * has_sums * keys * width
 
         for room in (ROOM << doublings for doublings in itertools.count()):
             self.strips = strips(self.queries, k.shape[1], self.group, attention.band, size, room)
-            heads = room // max(map(size, self.strips))
+            heads = room // max(itertools.starmap(size, itertools.zip_longest(self.strips, self.strips[1:])))
             self.together = _largest_divisor(self.batch, heads // self.heads), _largest_divisor(self.heads, heads)
             count = len(self.strips) * self.batch * self.heads // math.prod(self.together)
             if count <= _MOST_BLOCKS and len(self.strips) <= _MOST_STRIPS:
@@ -267,10 +270,10 @@ def backward(
     keys_last = blocks.keys_by_head(_times(k_for_scores, attention.factor), is_transposed=True)
     keys, values_last = blocks.keys_by_head(k), blocks.keys_by_head(v, is_transposed=True)
     means = reshape(transpose(REDUCE_SUM(dy * output, attribute=(4,)), (0, 2, 1, 3, 4)), total.shape) * inverse_total
-    dq, dk, dv = [], [], []
+    dq, dk, dv = {}, [], []
     for heads in blocks:
         key_sum, value_sum = _SumOverStrips(len(blocks.strips)), _SumOverStrips(len(blocks.strips))
-        for strip in blocks.strips:
+        for strip in reversed(blocks.strips):
             queries, inverse = blocks.of_queries(q, heads, strip), blocks.of_rows(inverse_total, heads, strip)
             scores, capped = blocks.scores(queries, keys_last, heads, strip)
             weights = blocks.weights(scores, blocks.of_rows(maximum, heads, strip), heads, strip)
@@ -284,46 +287,42 @@ def backward(
             if capped:
                 d_scores *= (1 - capped) * (capped + 1)
             d_queries = _product(d_scores, _of_keys(keys, -2, heads, strip))
-            dq.append(blocks.tokens_first(_times(d_queries, attention.factor)))
+            dq[heads, strip] = blocks.tokens_first(_times(d_queries, attention.factor))
             key_sum.add(_product(queries, d_scores, transposes_left=True), strip.keys)
         dk.append(key_sum.total())
         dv.append(value_sum.total())
     return {
-        "dq": blocks.joined_queries(dq, q.shape),
+        "dq": blocks.joined_queries([dq[key] for key in itertools.product(blocks, blocks.strips)], q.shape),
         "dk": _times(blocks.joined_tokens(dk, k.shape), attention.factor),
         "dv": blocks.joined_tokens(dv, v.shape),
     }
 
 
 class _SumOverStrips:
-    """Adds up the strips' [heads, E, keys] terms of dk or dv, whose ranges of keys overlap and move upward."""
+    """Adds up the strips' [heads, E, keys] terms of dk or dv, whose ranges of keys overlap and move downward."""
 
     def __init__(self, count: int) -> None:
         self._sums = PartialSums(count)
-        self._done: list[Node] = []  # For the keys that no later strip sees.
-        self._sum: Node | None = None  # [keys, heads, E], for `self._keys`.
-        self._keys = range(0)
-        self._alike: tuple[Node, range] | None = None  # The sum of the latest terms that have the same keys.
+        self._done: list[Node] = []  # [keys, heads, E], for the keys that no later strip sees.
+        self._open: list[tuple[Node, range]] = []  # The sums for the other keys, in pieces.
 
     def add(self, term: Node, keys: range) -> None:
-        if self._alike and self._alike[1] != keys:
-            self._join()
+        self._finish(keys.stop)
         term = self._sums.term(term)
-        self._alike = self._alike[0] + term if self._alike else term, keys
+        part = lambda kept: narrow(term, 2, kept.start - keys.start, len(kept))
+        new = range(keys.start, self._open[0][1].start if self._open else keys.stop)
+        self._open = [(x + part(kept), kept) for x, kept in self._open]
+        if new:
+            self._open.insert(0, (part(new), new))
 
-    def _join(self) -> None:
-        assert self._alike
-        (term, keys), self._alike = self._alike, None
-        term = transpose(term, (2, 0, 1))
-        passed, shared = keys.start - self._keys.start, self._keys.stop - keys.start
-        if self._sum and passed:
-            self._done.append(narrow(self._sum, 0, 0, passed))
-        if self._sum and shared:
-            overlap = narrow(self._sum, 0, passed, shared) + narrow(term, 0, 0, shared)
-            term = concat([overlap, narrow(term, 0, shared, len(keys) - shared)]) if shared < len(keys) else overlap
-        self._sum, self._keys = term, keys
+    def _finish(self, start: int) -> None:
+        """Sets the keys from `start` on aside."""
+        while self._open and self._open[-1][1].stop > start:
+            x, keys = self._open.pop()
+            if kept := range(keys.start, start):
+                self._open.append((narrow(x, 2, 0, len(kept)), kept))
+            self._done.insert(0, transpose(narrow(x, 2, len(kept), len(keys) - len(kept)), (2, 0, 1)))
 
     def total(self) -> Node:
-        self._join()
-        assert self._sum
-        return self._sums.restored(concat([*self._done, self._sum]))
+        self._finish(0)
+        return self._sums.restored(concat(self._done))

@@ -183,7 +183,7 @@ def _infer_broadcast(_: None, x: Type, zeros: Type) -> Type:
 BROADCAST = Op("broadcast", _infer_broadcast, growth.Moved(), tile_by_tile, _emit_broadcast)
 
 
-# The identity, on a tensor that many blocks read a part of. The program keeps that tensor in a surface, which leaves
+# The identity, on a tensor that many blocks read a part of. The program keeps that tensor in DRAM, which leaves
 # the room on chip to the blocks. Its attribute is the phase, so the two phases never share what they compute from it.
 IN_MEMORY = Op(
     "in_memory", lambda _, x: x, None, tile_by_tile, lambda emitter, node: emitter.values[node.operands[0].base]

@@ -17,6 +17,7 @@ from jax_ane.compiler.ops.tiling import Box, Tiles, tile_by_tile
 from jax_ane.compiler.ops.view import View
 
 MAX_REDUCTION_ROWS = 8192  # C31: the longest that any axis but the last may be. passes/precedent.py splits longer ones.
+SUM_LIMIT = 1 << 15  # C13
 _LONGEST_CUMSUM = 128  # Each doubling of the length costs three passes over the array.
 
 # Reduces the tiles that lie along the reduced axes, and joins their results.
@@ -26,6 +27,12 @@ Join = Callable[[Tiles, Node, list[Node]], Node]
 def _reduced(shape: Shape, axes: Shape) -> Shape:
     require(all(0 <= axis < len(shape) for axis in axes), f"there are no axes {axes}")
     return tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+
+
+def _along(tiles: Tiles, x: Node, reduction: Node, box: Box) -> list[Node]:
+    """The tiles of `x` that go into this part of the reduction."""
+    kept = lambda origin: [start for axis, start in enumerate(origin) if axis not in reduction.attribute]
+    return [tile for origin, tile in tiles.of[x].items() if kept(origin) == kept(box.origin)]
 
 
 def _reduction(name: str, kind: growth.Growth | None, join: Join, *primitives: str) -> Op:
@@ -39,9 +46,7 @@ def _reduction(name: str, kind: growth.Growth | None, join: Join, *primitives: s
         return x if not long_axes else op(x, attribute=long_axes) if long_axes != axes else None
 
     def tile(tiles: Tiles, node: Node, box: Box) -> Node:
-        kept = lambda origin: [start for axis, start in enumerate(origin) if axis not in node.attribute]
-        along = [x for origin, x in tiles.of[node.operands[0]].items() if kept(origin) == kept(box.origin)]
-        return join(tiles, node, along)
+        return join(tiles, node, _along(tiles, node.operands[0], node, box))
 
     def emit(emitter: Emitter, node: Node) -> Any:
         [x] = node.operands
@@ -74,6 +79,25 @@ REDUCE_SUM = _reduction("reduce_sum", growth.Total(), _join_sums, "reduce_sum")
 REDUCE_MEAN = _reduction("reduce_mean", None, _join_means)
 REDUCE_MAX = _reduction("reduce_max", growth.Extremum(), _joined_by(MAXIMUM), "reduce_max", "reduce_or")
 REDUCE_MIN = _reduction("reduce_min", growth.Extremum(), _joined_by(MINIMUM), "reduce_min", "reduce_and")
+
+
+def _tile_scaled_sum(tiles: Tiles, node: Node, box: Box) -> Node:
+    x, factor = node.operands[0], tiles.at(node.operands[1], ())
+    total = lambda x: REDUCE_SUM(x, attribute=node.attribute)
+    fits = lambda part: 2 * part.size <= SUM_LIMIT * math.prod(box.shape)
+    terms = [total(part) * factor if fits(part) else total(part * factor) for part in _along(tiles, x, node, box)]
+    return tiles.add_up(node, terms)
+
+
+# `reduce_sum(x * factor)`, for elements below two and a scalar factor. A tile's own sum seldom overflows, so it takes
+# the factor afterwards, which saves a pass.
+SCALED_SUM = Op(
+    "scaled_sum",
+    lambda axes, x, factor: Type(DType.F16, _reduced(x.shape, axes)),
+    None,
+    _tile_scaled_sum,
+    cost=Cost(is_heavy=True),
+)
 
 
 def all_axes(x: Node) -> Shape:

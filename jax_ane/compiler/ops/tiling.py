@@ -29,6 +29,11 @@ class Box(NamedTuple):
         """The box with another range on one axis."""
         return Box(*((*old[:axis], new, *old[axis + 1 :]) for old, new in zip(self, (start, length))))
 
+    def broadcast_from(self, shape: Shape) -> "Box":
+        """What it reads of an operand of this shape."""
+        origin = tuple(start if n > 1 else 0 for start, n in zip(self.origin, shape))
+        return Box(origin, tuple(map(min, self.shape, shape)))
+
     def within(self, axis: int, start: int, length: int) -> "Box | None":
         """Its part inside that range, measured from the range's start."""
         low = max(self.origin[axis] - start, 0)

@@ -11,11 +11,12 @@ from functools import reduce
 from jax_ane.compiler.ir.graph import Graph
 from jax_ane.compiler.ir.node import Node
 from jax_ane.compiler.ir.types import DType
+from jax_ane.compiler.ir.work import FULL_SPEED_DEPTH, ROWS_IN_A_LOAD
 from jax_ane.compiler.ops.moves import narrow
 from jax_ane.compiler.ops.products import MATMUL, PartialSums, contraction_length
 from jax_ane.compiler.ops.tiling import even_cuts
 
-_ELEMENTS_IN_A_LOAD = 256 * 2048
+_ELEMENTS_IN_A_LOAD = ROWS_IN_A_LOAD * FULL_SPEED_DEPTH
 
 
 def cut_deep_products(graph: Graph, depth: int) -> Graph:

@@ -194,7 +194,10 @@ def _sum(_: growth.Sum, scaler: Scaler, node: Node, *terms: Scaled) -> Scaled:
     # If a contraction's bound fits into half the range, the sum's fits into the whole.
     is_proven = any(scaler.is_proven_contraction(x) and scaler.slack(x) == loosest for x in (a, b))
     max_slack = math.inf if is_proven else scaler.max_slack(a.exponent, node in scaler.logits)
-    result = scaler.value(total, a.exponent, plan.Sum(), [a, b], slack=loosest + 0.5, max_slack=max_slack)
+    # Bounds add up and peaks do not, which tells only if both bounds are about as loose.
+    is_lopsided = not any(is_adapter) and min(map(scaler.slack, (a, b))) < loosest - 2
+    slack = loosest if is_lopsided else loosest + 0.5
+    result = scaler.value(total, a.exponent, plan.Sum(), [a, b], slack=slack, max_slack=max_slack)
     if has_unproven_term and scaler.accumulates(result) and not enclosing_sum(scaler, node):
         scaler.check_unproven(result)  # The runtime takes its peak for that of the contractions in it.
     return result

@@ -8,13 +8,15 @@ from jax_ane.compiler.ir.node import Node
 from jax_ane.compiler.ir.ranges import NATURAL, Exponent
 from jax_ane.compiler.ops.moves import reshape
 from jax_ane.compiler.ops.reductions import REDUCE_MAX, REDUCE_SUM, all_axes, magnitude
-from jax_ane.compiler.passes.scale.scaler import Scaled, Scaler, apply
+from jax_ane.compiler.passes.scale.scaler import CHECKED_SLACK, Scaled, Scaler, apply
 from jax_ane.compiler.passes.scale.sums import max_contraction_slack, probability_scale_up
 from jax_ane.native import plan
 
 # Beyond this, float16 rounds a score by more than one. A row whose maximum lies there sends the call to the CPU.
 _LARGEST_SCORE = 2048
 _ELEMENTS_OVER_SUMS = 2.125  # An element may be twice as large as a sum. The rest allows for rounding.
+# A proof may use the whole range, where an estimate leaves room for error. So up to this slack it costs no digits.
+_TIGHT_SLACK = CHECKED_SLACK + 1.5
 _UNKNOWN = plan.Summed(stride=None, sum_is_bounded=False)
 
 
@@ -71,6 +73,7 @@ def _check_row_products(scaler: Scaler, a: Scaled, b: Scaled) -> None:
     """Makes sure that no row of `a` times a row of `b` overflows, without a pass over all those products.
 
     None exceeds the peak of `a` times the largest L1 norm of a row of `b`, so that number gets the overflow check.
+    If `a` has a tight bound, that serves for its peak, and the number gets a proof.
     """
     length, axes = b.node.shape[-1], all_axes(b.node)
     rule = plan.Total(length=length, peak_gain=length / 4, rms_gain=length)
@@ -78,7 +81,9 @@ def _check_row_products(scaler: Scaler, a: Scaled, b: Scaled) -> None:
     norms = scaler.value(norm, b.exponent, rule, [b])
     scaler.check(norms)
     bound = reshape(magnitude(a.node, all_axes(a.node)), norm.shape) * norm * _ELEMENTS_OVER_SUMS
-    scaler.check(scaler.value(bound, a.exponent + b.exponent - Exponent(1), plan.Product(), [a, norms]))
+    exponent = a.exponent + b.exponent - Exponent(1)
+    products = scaler.value(bound, exponent, plan.Product(), [a, norms], slack=scaler.slack(a), max_slack=_TIGHT_SLACK)
+    scaler.check_unproven(products)
 
 
 @apply.register

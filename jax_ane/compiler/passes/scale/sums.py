@@ -10,7 +10,7 @@ from jax_ane.compiler.ir.types import DType
 from jax_ane.compiler.ops.arithmetic import ADD, MUL
 from jax_ane.compiler.ops.moves import RESHAPE, unmoved
 from jax_ane.compiler.ops.products import MATMUL, contraction_length
-from jax_ane.compiler.ops.reductions import SOFTMAX
+from jax_ane.compiler.ops.reductions import SCALED_SUM, SOFTMAX, SUM_LIMIT
 from jax_ane.compiler.passes.scale.scaler import CHECKED_SLACK, NO_VARIABLE, SMALL_FACTOR, Scaled, Scaler, apply, like
 from jax_ane.compiler.passes.scale.thin_gradients import is_thin_gradient, thin_gradient
 from jax_ane.native import plan
@@ -18,7 +18,6 @@ from jax_ane.native import plan
 _LOG2_PEAK_OVER_RMS = 3  # Of a typical tensor.
 # The most powers of two from a contraction's typical term to its bound, if both are to fit in the accumulator.
 _ACCUMULATOR_SPAN = 14
-_SUM_LIMIT = 1 << 15
 # In a contraction of two activations, the cotangent is the one to be rescaled unless it is this many times larger.
 _COTANGENT_PREFERENCE = 3.5
 _SMALL_WEIGHT = 1 << 14  # Elements. A larger weight is never rescaled on the device, so that it can be baked.
@@ -190,13 +189,15 @@ def _as_term_of(scaler: Scaler, total: Node, x: Scaled, weight: Scaled) -> Scale
 def _total(_: growth.Total, scaler: Scaler, node: Node, x: Scaled) -> Scaled:
     scaler.check_unproven(x)
     length = x.node.size // node.size
-    cannot_overflow = scaler.is_bounded(x) and length * scaler.fixed_bound(x) < _SUM_LIMIT
+    cannot_overflow = scaler.is_bounded(x) and length * scaler.fixed_bound(x) < SUM_LIMIT
+    summed = like(node, x)
     if not cannot_overflow and not scaler.is_controlled(x.exponent):
-        x = scaler.with_new_variable(x)
+        is_bounded, x = scaler.is_bounded(x), scaler.with_new_variable(x)
+        summed = SCALED_SUM(*x.node.operands, attribute=node.attribute) if is_bounded else like(node, x)
     # Cotangents have mixed signs, which partly cancel. Forward sums are mostly of squares and exponentials.
     gain = 3 * math.sqrt(length) if scaler.is_cotangent else min(length, 32 * math.sqrt(length))
     rule = plan.Total(length=length, peak_gain=max(1, gain / 4), rms_gain=gain)
     slack = scaler.slack(x) + math.log2(length) / 2 + _LOG2_PEAK_OVER_RMS
-    total = scaler.value(like(node, x), x.exponent, rule, [x], slack=slack, max_slack=None if cannot_overflow else 0)
+    total = scaler.value(summed, x.exponent, rule, [x], slack=slack, max_slack=None if cannot_overflow else 0)
     scaler.check(total)  # It has few elements, so that is cheap, and its size is hard to estimate.
     return replace(total, has_own_variable=False)
