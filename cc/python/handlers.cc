@@ -124,7 +124,7 @@ ffi::Future OnStage(ffi::RunId run, ffi::Dictionary attributes, ffi::RemainingAr
 
 // An executable holds the attributes of each of its custom calls once, so their address names the call site.
 Kernel Copy(std::string_view key, std::string_view name, std::string_view source, std::string_view plan,
-            std::string_view forward_mil, std::string_view backward_mil, bool is_checked) {
+            std::string_view forward_mil, std::string_view backward_mil, bool is_checked, bool is_returned) {
   return {std::string(key),
           std::string(name),
           std::string(plan),
@@ -132,7 +132,8 @@ Kernel Copy(std::string_view key, std::string_view name, std::string_view source
           std::string(backward_mil),
           std::string(source),
           reinterpret_cast<uintptr_t>(key.data()),
-          is_checked};
+          is_checked,
+          is_returned};
 }
 
 // Asks for huge pages under XLA's temporaries, once in each run that is large enough to gain from them.
@@ -145,21 +146,21 @@ void PrepareTemporaries(RunId run, ffi::RemainingRets rets) {
 }
 
 ffi::Future OnForward(ffi::RunId run, std::string_view key, std::string_view name, std::string_view source,
-                      std::string_view plan, std::string_view forward_mil, bool checked,
+                      std::string_view plan, std::string_view forward_mil, bool checked, bool returned,
                       ffi::RemainingArgs args, ffi::RemainingRets rets) {
   PrepareTemporaries(run.run_id, rets);
   return Enqueue(Dispatcher::Get().forward_queue, "forward pass of kernel ", name, args, rets, [&] {
     return
-        [run, kernel = Copy(key, name, source, plan, forward_mil, "", checked)](
+        [run, kernel = Copy(key, name, source, plan, forward_mil, "", checked, returned)](
             Runtime& runtime, Arrays in, Arrays out) { ForwardCall(runtime, run.run_id, kernel, in, out); };
   });
 }
 
 ffi::Future OnBackward(std::string_view key, std::string_view name, std::string_view source,
                        std::string_view plan, std::string_view forward_mil, std::string_view backward_mil,
-                       bool checked, ffi::RemainingArgs args, ffi::RemainingRets rets) {
+                       bool checked, bool returned, ffi::RemainingArgs args, ffi::RemainingRets rets) {
   return Enqueue(Dispatcher::Get().backward_queue, "backward pass of kernel ", name, args, rets, [&] {
-    return [kernel = Copy(key, name, source, plan, forward_mil, backward_mil, checked)](
+    return [kernel = Copy(key, name, source, plan, forward_mil, backward_mil, checked, returned)](
                Runtime& runtime, Arrays in, Arrays out) { BackwardCall(runtime, kernel, in, out); };
   });
 }
@@ -216,6 +217,7 @@ XLA_FFI_DEFINE_HANDLER(kForward, OnForward,
                            .Attr<std::string_view>("plan")
                            .Attr<std::string_view>("forward_mil")
                            .Attr<bool>("checked")
+                           .Attr<bool>("returned")
                            .RemainingArgs()
                            .RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kBackward, OnBackward,
@@ -227,6 +229,7 @@ XLA_FFI_DEFINE_HANDLER(kBackward, OnBackward,
                            .Attr<std::string_view>("forward_mil")
                            .Attr<std::string_view>("backward_mil")
                            .Attr<bool>("checked")
+                           .Attr<bool>("returned")
                            .RemainingArgs()
                            .RemainingRets());
 XLA_FFI_DEFINE_HANDLER(

@@ -1,6 +1,7 @@
 """Compiles kernels for the device of this process."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from jax_ane import native
 from jax_ane.compiler.autodiff.kernel import Kernel
@@ -10,7 +11,8 @@ from jax_ane.compiler.placement.notices import FAULT, PlacementWarning, warn_onc
 
 
 def compiled(kernel: Kernel) -> Compiled:
-    return compile_kernel(kernel, native.device().chip)
+    """`is_returned` concerns only the checks, so kernels that differ in it share their programs."""
+    return compile_kernel(replace(kernel, is_returned=False), native.device().chip)
 
 
 def why_not_compiled(name: str, make_kernel: Callable[[], Kernel], consequence: str) -> str | None:

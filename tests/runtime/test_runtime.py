@@ -109,7 +109,7 @@ class HalfProduct:
         text = plan.encode(self.description())
         key = hashlib.sha256(text.encode()).hexdigest()
         names = {"key": key, "name": "half_product", "source": ""}
-        return names | {"plan": text, "forward_mil": programs()[0], "checked": True}
+        return names | {"plan": text, "forward_mil": programs()[0], "checked": True, "returned": False}
 
     def stage(self, w):
         whole = self.description()

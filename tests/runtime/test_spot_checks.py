@@ -120,8 +120,41 @@ GATED = jax.jit(ane.kernel(gated))
 def test_a_few_dead_channels_are_no_miss():
     """The uneven rows make the check look at rows and columns in their own terms."""
     dead = np.where(np.arange(64) < 4, 1e-7, 1).astype(np.float32)
-    _, spent = spending(STEPS["kernel"], (W, W.T * dead, WEIGHTS[2]), rows_times(X, 1, 1e-3), DY)
+    _, spent = spending(STEPS["kernel"], (W * dead, (W * dead).T, WEIGHTS[2]), rows_times(X, 1, 1e-3), DY)
     assert spent.checks and not spent.mended
+
+
+WIDE, TALL = RNG.standard_normal((2, 512, 512), np.float32)
+RETURNING = {
+    "product": lambda w, x: x @ w,
+    "transposed": lambda w, x: (w.T @ x.T).T,
+    "activation": lambda w, x: jnp.tanh(jax.nn.silu(x @ (WIDE / 23)) @ w),
+    "other units": lambda w, x: x @ w / jnp.abs(w).max(0),
+    "checkpoint": jax.checkpoint(lambda w, x: x @ w),
+}
+
+
+@pytest.mark.parametrize("place", [ane.offload, ane.kernel])
+@pytest.mark.parametrize("name", RETURNING)
+def test_each_column_of_a_result_keeps_its_own_digits(name, place):
+    fn = RETURNING[name]
+    fast = jax.jit(place(fn))
+    for factors in ([1, 1, 0.1, 1e-2, 1e-3, 1e-4], [1, 1, 1e-9]):  # One column fades, or vanishes at once.
+        checks.restore("")
+        for factor in factors:
+            w = rows_times(WIDE / 23, 1, factor).T
+            y, spent = spending(fast, w, TALL)
+            exact = fn(w, TALL)
+            assert np.max(np.linalg.norm(y - exact, axis=0) / np.linalg.norm(exact, axis=0)) < 0.06
+            assert spent.dispatches and (factor < 0.1 or not spent.mended)
+
+
+def test_dead_channels_between_regions_are_no_miss():
+    def fn(w, x):
+        return ane.on_cpu(jnp.sort)(x @ w[0]) @ w[1]
+
+    _, spent = spending(jax.jit(ane.offload(fn)), (rows_times(WIDE / 23, 3, 1e-8).T, WIDE / 23), TALL)
+    assert spent.dispatches - spent.retries == 2 and not spent.mended
 
 
 def test_a_spread_that_arises_inside_a_kernel_is_caught_as_it_grows():

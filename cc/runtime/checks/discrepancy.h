@@ -5,6 +5,8 @@
 
 namespace ane {
 
+inline constexpr double kPlainlyWrong = 0.3;  // A relative error that leaves little of a result.
+
 // The checks see an array as a matrix. A row is a run of the last axis, or of the last few if that is short.
 int64_t RowLength(const Array& array);
 

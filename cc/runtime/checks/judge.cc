@@ -1,6 +1,7 @@
 #include "runtime/checks/judge.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <functional>
 #include <optional>
@@ -8,20 +9,20 @@
 #include <string>
 #include <vector>
 
-#include "runtime/checks/discrepancy.h"
+#include "runtime/checks/lines.h"
 
 namespace ane {
 namespace {
 
 constexpr double kAnyError = HUGE_VAL;
-constexpr double kPlainlyRight = 0.05;
+constexpr double kPlainlyRight = 0.05, kLineTolerance = 0.05;
 // Pooling a smooth image meets so many near ties that this much of a cotangent may go to a neighbour.
 constexpr double kMostFromCorners = 0.7;
 
 // The relative L2 errors that are allowed. In a backward pass, rows far below the others add nothing to a
 // weight's gradient.
 struct Criterion {
-  double Discrepancy::*measure;
+  double Discrepancy::* measure;
   const char* where;
   double forward, forward_if_wide, backward, backward_if_wide;
 };
@@ -76,15 +77,19 @@ class Neighbourhood {
   // How far the result moves if values near the corner of a ReLU or a maximum fall on its other side. The
   // device's result is then the exact one for operands that differ by rounding, which is no fault.
   Discrepancy EffectOfCorners(size_t result) {
-    const Array &above = At(kPastHalfRounding, above_)[result],
-                &below = At(-kPastHalfRounding, below_)[result];
+    const auto [above, below] = AroundRounding(result);
     const Array& reference = references_[result];
-    const double first_difference = Compare(above, 1, below).whole;
-    for (int64_t i = 0; i < above.count(); ++i) {
-      above.as<float>()[i] += below.as<float>()[i] - reference.as<float>()[i];
+    std::vector<float> with_jumps(reference.count());
+    for (int64_t i = 0; i < reference.count(); ++i) {
+      with_jumps[i] = above.as<float>()[i] + (below.as<float>()[i] - reference.as<float>()[i]);
     }
-    const Discrepancy jumps = Compare(above, 1, reference);
-    return AreJumps(jumps.whole, first_difference) ? jumps : Discrepancy{};
+    const Discrepancy jumps = Compare({reference.type, with_jumps.data(), reference.shape}, 1, reference);
+    return AreJumps(jumps.whole, Compare(above, 1, below).whole) ? jumps : Discrepancy{};
+  }
+
+  // The result for inputs that are moved past their rounding, one way and the other.
+  std::array<Array, 2> AroundRounding(size_t result) {
+    return {At(kPastHalfRounding, above_)[result], At(-kPastHalfRounding, below_)[result]};
   }
 
  private:
@@ -130,7 +135,7 @@ std::optional<Finding> FindFault(Runtime& runtime, const PhaseCall& call, Evalua
 }  // namespace
 
 Finding Judge(Runtime& runtime, const Plan& plan, const PhaseCall& call, const Evaluation& done,
-              const ResultBuffers& references, bool is_wide) {
+              const ResultBuffers& references, Strictness strictness) {
   ComputeInFloat32(runtime, plan, call, references);
   const std::vector<Discrepancy> found = CompareAll(call.results, done, references.arrays);
   if (const auto fault = FindFault(runtime, call, done, references.arrays, found)) return *fault;
@@ -139,10 +144,19 @@ Finding Judge(Runtime& runtime, const Plan& plan, const PhaseCall& call, const E
   Neighbourhood nearby(runtime, plan, call, references);
   Finding worst;
   for (size_t i = 0; i < found.size() && worst.severity <= 1; ++i) {
-    Finding finding = Weigh(found[i], {}, call.forward, is_wide);
+    Finding finding = Weigh(found[i], {}, call.forward, strictness.is_wide);
     if (found[i].whole > 1 && nearby.IsTrulyZero(i)) continue;
     if (finding.severity > 1 && has_corners && found[i].whole < kMostFromCorners) {
-      finding = Weigh(found[i], nearby.EffectOfCorners(i), call.forward, is_wide);
+      finding = Weigh(found[i], nearby.EffectOfCorners(i), call.forward, strictness.is_wide);
+    }
+    const auto worst_line = [&](Arrays moved) {
+      return WorstLine(call.results[i], references.arrays[i], moved, has_corners);
+    };
+    if (finding.severity <= 1 && strictness.is_returned) {
+      double error = worst_line({});
+      if (error > kLineTolerance / 2) error = worst_line(nearby.AroundRounding(i));
+      if (error / kLineTolerance > finding.severity)
+        finding = {error, error / kLineTolerance, " in one row or column"};
     }
     if (finding.severity > worst.severity) worst = finding;
   }

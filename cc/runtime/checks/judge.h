@@ -2,11 +2,10 @@
 #pragma once
 
 #include "runtime/calls/float32.h"
+#include "runtime/checks/discrepancy.h"
 #include "runtime/checks/misses.h"
 
 namespace ane {
-
-inline constexpr double kPlainlyWrong = 0.3;  // A relative error that leaves little of a result.
 
 // In the second difference `f(x + d) + f(x - d) - 2 f(x)` all that is smooth cancels, and each value within
 // `d` of a corner leaves its jump. It leaves the same jump in the first difference `f(x + d) - f(x - d)`. If
@@ -15,9 +14,14 @@ inline bool AreJumps(double second_difference, double first_difference) {
   return second_difference > first_difference / 2;
 }
 
-// Computes the call into `references`, and compares the results that `done` has just written with them. If
-// `is_wide`, its operands have very small rows or columns, and those must be right in their own terms too.
+// How closely a check looks at rows and columns.
+struct Strictness {
+  bool is_wide;  // The operands have many that are very small, which must be right in their own terms too.
+  bool is_returned;  // Each one of the results must be. See lines.h.
+};
+
+// Computes the call into `references`, and compares the results that `done` has just written with them.
 Finding Judge(Runtime& runtime, const Plan& plan, const PhaseCall& call, const Evaluation& done,
-              const ResultBuffers& references, bool is_wide);
+              const ResultBuffers& references, Strictness strictness);
 
 }  // namespace ane

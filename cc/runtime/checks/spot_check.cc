@@ -1,9 +1,12 @@
 #include "runtime/checks/spot_check.h"
 
+#include <algorithm>
 #include <functional>
+#include <iterator>
 #include <string>
 
 #include "runtime/checks/judge.h"
+#include "runtime/checks/lines.h"
 #include "runtime/checks/spread.h"
 
 namespace ane {
@@ -11,8 +14,11 @@ namespace {
 
 constexpr double kPowerOfUnderflow = 3;  // Its error can grow with the cube of a signal.
 
+bool IsReturned(const Kernel& kernel, const PhaseCall& call) { return kernel.is_returned && !call.forward; }
+
 Subject SubjectOf(const Kernel& kernel, const PhaseCall& call) {
-  return {"kernel", kernel.key, kernel.name, kernel.source, call.forward != nullptr};
+  const std::string key = kernel.key + (IsReturned(kernel, call) ? " returned" : "");
+  return {"kernel", key, kernel.name, kernel.source, call.forward != nullptr};
 }
 
 // Tells a forward call from others by the peaks of its inputs and results.
@@ -37,14 +43,22 @@ std::optional<std::vector<float>> SpotCheck(Runtime& runtime, const Plan& plan, 
   if (!AreChecksOn(runtime) || !kernel.is_checked || call.mil.empty()) return {};
   const Subject subject = SubjectOf(kernel, call);
   const double spread = SpreadOf(call, done.ranges());
-  const CheckSchedule::Call scheduled{subject.Hash(), kernel.site, Float32Bytes(plan),
-                                      SignalsOf(call, done.ranges(), spread), kPowerOfUnderflow};
+  const bool is_returned = IsReturned(kernel, call);
+  std::vector<double> signals = SignalsOf(call, done.ranges(), spread);
+  if (is_returned) {
+    for (const Transfer& result : call.phase.results) {
+      std::ranges::copy(SignalsOfLines(call.results[result.buffer], done.ranges().PeakOf(result.value)),
+                        std::back_inserter(signals));
+    }
+  }
+  const CheckSchedule::Call scheduled{subject.Hash(), kernel.site, Float32Bytes(plan), signals,
+                                      kPowerOfUnderflow};
   const bool is_due = runtime.checks().IsDue(scheduled);
   if (!is_due && spread < kTooWideSpread) return {};
 
   const Clock::time_point start = Clock::now();
   const ResultBuffers references(call.results);
-  const Finding finding = Judge(runtime, plan, call, done, references, spread >= kWideSpread);
+  const Finding finding = Judge(runtime, plan, call, done, references, {spread >= kWideSpread, is_returned});
   const int64_t cost_ns = std::chrono::nanoseconds(Clock::now() - start).count();
   runtime.stats().check_ns += cost_ns;
   const std::string cost = "takes " + std::to_string(1 + cost_ns / 1'000'000) + " ms more each time";

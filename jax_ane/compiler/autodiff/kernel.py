@@ -33,6 +33,7 @@ class Region:
     is_optional: bool = False  # Whether XLA runs it if its derivative or its `vmap` does not compile.
     preferences: Preferences = DEFAULTS
     changing_lengths: frozenset[int] = frozenset()  # The sizes to pad before it runs. See transforms/lengths.py.
+    is_returned: bool = False  # Whether its results go on to be the function's. See cc/runtime/checks/lines.h.
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Kernel:
     num_outputs: int
     is_dw_operand: tuple[bool, ...] = ()  # For each backward result. See host_gradients.py.
     preferences: Preferences = DEFAULTS
+    is_returned: bool = False
 
     def forward_only(self) -> Kernel:
         inputs, outputs = self.function.inputs[: len(self.is_weight)], self.function.outputs[: self.num_outputs]
@@ -58,7 +60,9 @@ class Kernel:
 def primal(region: Region) -> Kernel:
     """The kernel of a region that is not differentiated."""
     function = _trace_whole(lambda *args: fuse_attention(region.function)(*args), region.function.avals)
-    return Kernel(region.name, function, region.is_weight, len(function.outputs), preferences=region.preferences)
+    return Kernel(
+        region.name, function, region.is_weight, len(function.outputs), (), region.preferences, region.is_returned
+    )
 
 
 @remember
@@ -84,7 +88,10 @@ def differentiate(region: Region, perturbed: tuple[bool, ...]) -> tuple[Kernel, 
         host = HostGradients(joint, outputs, gradients, [x and i not in moved for i, x in enumerate(on_host)])
     function = Function(joint.inputs, joint.calls, outputs + list(host.results))
     is_dw_operand = tuple(host.results.values())
-    return Kernel(region.name, function, region.is_weight, len(outputs), is_dw_operand, region.preferences), host
+    kernel = Kernel(
+        region.name, function, region.is_weight, len(outputs), is_dw_operand, region.preferences, region.is_returned
+    )
+    return kernel, host
 
 
 def _nearest_to_share(sizes: list[int], share: float) -> list[int]:

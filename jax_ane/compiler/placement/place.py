@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from jax_ane.compiler.jaxpr.flatten import flatten
 from jax_ane.compiler.jaxpr.function import Call, Function, prune
 from jax_ane.compiler.jaxpr.lineage import MIN_SUMMED
 from jax_ane.compiler.jaxpr.rounding import refuse_rounding_errors, rounding_at_the_ends
-from jax_ane.compiler.jaxpr.traits import CONTROL_FLOW
+from jax_ane.compiler.jaxpr.traits import CONTROL_FLOW, PRODUCTS
 from jax_ane.compiler.placement.choice import Choice
 from jax_ane.compiler.placement.notices import why_it_fails
 from jax_ane.compiler.placement.partition import Dispatch, Opened, Request, extract, stages
@@ -27,6 +27,7 @@ from jax_ane.compiler.placement.profit import Profit
 from jax_ane.compiler.placement.tolerances import why_too_fine
 
 _LARGE_FLOP = 1e6  # A product this large goes to the device even if neither operand is an activation.
+_MIXING = PRODUCTS | {"ane_kernel", "ane_normalize", "ane_softmax", "argmax", "argmin"}
 
 
 @dataclass
@@ -61,6 +62,7 @@ def fuse_whole(function: Function, inputs: Sequence[Dependence], request: Reques
     require_support(fused)
     refuse_rounding_errors(fused)
     dispatch = extract(function, list(fused), fused, dependences, request)
+    dispatch.region = replace(dispatch.region, is_returned=True)
     request.compile(primal(dispatch.region))
     host = [call for call in function.calls if call not in fused and call not in after]
     return Placement(function, prune([*host, dispatch, *after], function.outputs))
@@ -93,6 +95,27 @@ def offload_parts(function: Function, inputs: Sequence[Dependence], request: Req
         if (call.op in CONTROL_FLOW or has_rule(call)) and call not in inside_regions and not call.is_pinned:
             _open(placement, call, dependences, request, runs)
     return placement
+
+
+def mark_returned(placement: Placement) -> None:
+    """Sets `is_returned` for the regions whose rows and columns reach the function's results unmixed."""
+    reached = set(placement.function.outputs)
+    for step in reversed(placement.steps):
+        if reached.isdisjoint(step.results):
+            continue
+        if isinstance(step, Dispatch):
+            step.region = replace(step.region, is_returned=True)
+        elif step in placement.bodies:
+            for body in placement.bodies[step]:
+                mark_returned(body)
+        elif not _mixes(step):
+            reached.update(step.operands)
+
+
+def _mixes(call: Call) -> bool:
+    """Whether it combines the elements along an axis, so that the faint ones among them cease to matter."""
+    reduces = lambda inner: inner.op.startswith("reduce_") and inner.op != "reduce_precision"
+    return any(inner.op in _MIXING or reduces(inner) for inner in with_nested(call))
 
 
 def _open(placement: Placement, call: Call, dependences: Dependences, request: Request, runs: int) -> None:

@@ -162,6 +162,7 @@ def _forward_attributes(kernel: Kernel) -> dict[str, Any]:
         "plan": result.plan,
         "forward_mil": result.programs[0].mil,
         "checked": kernel.preferences.checked,
+        "returned": kernel.is_returned,
     }
 
 
