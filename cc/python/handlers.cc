@@ -122,6 +122,12 @@ ffi::Future OnStage(ffi::RunId run, ffi::Dictionary attributes, ffi::RemainingAr
   });
 }
 
+using Text = ffi::BufferR1<ffi::U8>;
+
+std::string_view View(const Text& text) {
+  return {static_cast<const char*>(text.untyped_data()), text.size_bytes()};
+}
+
 // An executable holds the attributes of each of its custom calls once, so their address names the call site.
 Kernel Copy(std::string_view key, std::string_view name, std::string_view source, std::string_view plan,
             std::string_view forward_mil, std::string_view backward_mil, bool is_checked, bool is_returned) {
@@ -146,22 +152,24 @@ void PrepareTemporaries(RunId run, ffi::RemainingRets rets) {
 }
 
 ffi::Future OnForward(ffi::RunId run, std::string_view key, std::string_view name, std::string_view source,
-                      std::string_view plan, std::string_view forward_mil, bool checked, bool returned,
-                      ffi::RemainingArgs args, ffi::RemainingRets rets) {
+                      bool checked, bool returned, Text plan, Text forward_mil, ffi::RemainingArgs args,
+                      ffi::RemainingRets rets) {
   PrepareTemporaries(run.run_id, rets);
   return Enqueue(Dispatcher::Get().forward_queue, "forward pass of kernel ", name, args, rets, [&] {
     return
-        [run, kernel = Copy(key, name, source, plan, forward_mil, "", checked, returned)](
+        [run, kernel = Copy(key, name, source, View(plan), View(forward_mil), "", checked, returned)](
             Runtime& runtime, Arrays in, Arrays out) { ForwardCall(runtime, run.run_id, kernel, in, out); };
   });
 }
 
-ffi::Future OnBackward(std::string_view key, std::string_view name, std::string_view source,
-                       std::string_view plan, std::string_view forward_mil, std::string_view backward_mil,
-                       bool checked, bool returned, ffi::RemainingArgs args, ffi::RemainingRets rets) {
+ffi::Future OnBackward(std::string_view key, std::string_view name, std::string_view source, bool checked,
+                       bool returned, Text plan, Text forward_mil, Text backward_mil, ffi::RemainingArgs args,
+                       ffi::RemainingRets rets) {
   return Enqueue(Dispatcher::Get().backward_queue, "backward pass of kernel ", name, args, rets, [&] {
-    return [kernel = Copy(key, name, source, plan, forward_mil, backward_mil, checked, returned)](
-               Runtime& runtime, Arrays in, Arrays out) { BackwardCall(runtime, kernel, in, out); };
+    return [kernel = Copy(key, name, source, View(plan), View(forward_mil), View(backward_mil), checked,
+                          returned)](Runtime& runtime, Arrays in, Arrays out) {
+      BackwardCall(runtime, kernel, in, out);
+    };
   });
 }
 
@@ -214,10 +222,10 @@ XLA_FFI_DEFINE_HANDLER(kForward, OnForward,
                            .Attr<std::string_view>("key")
                            .Attr<std::string_view>("name")
                            .Attr<std::string_view>("source")
-                           .Attr<std::string_view>("plan")
-                           .Attr<std::string_view>("forward_mil")
                            .Attr<bool>("checked")
                            .Attr<bool>("returned")
+                           .Arg<Text>()
+                           .Arg<Text>()
                            .RemainingArgs()
                            .RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kBackward, OnBackward,
@@ -225,11 +233,11 @@ XLA_FFI_DEFINE_HANDLER(kBackward, OnBackward,
                            .Attr<std::string_view>("key")
                            .Attr<std::string_view>("name")
                            .Attr<std::string_view>("source")
-                           .Attr<std::string_view>("plan")
-                           .Attr<std::string_view>("forward_mil")
-                           .Attr<std::string_view>("backward_mil")
                            .Attr<bool>("checked")
                            .Attr<bool>("returned")
+                           .Arg<Text>()
+                           .Arg<Text>()
+                           .Arg<Text>()
                            .RemainingArgs()
                            .RemainingRets());
 XLA_FFI_DEFINE_HANDLER(

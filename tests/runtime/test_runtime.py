@@ -105,24 +105,28 @@ class HalfProduct:
         )
         return plan.Plan(slots=slots, values=values, variables=variables, phases=[forward, backward])
 
-    def attributes(self):
-        text = plan.encode(self.description())
-        key = hashlib.sha256(text.encode()).hexdigest()
-        names = {"key": key, "name": "half_product", "source": ""}
-        return names | {"plan": text, "forward_mil": programs()[0], "checked": True, "returned": False}
+    def plan_text(self):
+        return plan.encode(self.description())
+
+    def call(self, target, results, texts, *operands, key=None):
+        key = key or hashlib.sha256(self.plan_text().encode()).hexdigest()
+        attributes = {"key": key, "name": "half_product", "source": "", "checked": True, "returned": False}
+        constants = [np.frombuffer(text.encode(), np.uint8) for text in texts]
+        return jax.ffi.ffi_call(target, results)(*constants, *operands, **attributes)
 
     def stage(self, w):
         whole = self.description()
         return jax.ffi.ffi_call("jax_ane_stage", HANDLE)(w, layout=plan.layout(whole, whole.phases[0].weights[0]))
 
-    def forward(self, x, w, handle=NO_HANDLE, **overrides):
+    def forward(self, x, w, handle=NO_HANDLE, key=None, plan=None, forward_mil=None):
         results = (jax.ShapeDtypeStruct((self.m, self.n), jnp.float32), HANDLE)
-        return jax.ffi.ffi_call("jax_ane_forward", results)(x, w, handle, **self.attributes() | overrides)
+        texts = plan or self.plan_text(), forward_mil or programs()[0]
+        return self.call("jax_ane_forward", results, texts, x, w, handle, key=key)
 
     def backward(self, x, w, handle, residuals, dy):
         shapes = [(x.shape, jnp.float32), (x.shape, jnp.float16), (dy.shape, jnp.float16), ((3,), jnp.float32)]
-        call = jax.ffi.ffi_call("jax_ane_backward", [jax.ShapeDtypeStruct(*shape) for shape in shapes])
-        return call(x, w, handle, residuals, dy, backward_mil=programs()[1], **self.attributes())
+        results, texts = [jax.ShapeDtypeStruct(*shape) for shape in shapes], (self.plan_text(), *programs())
+        return self.call("jax_ane_backward", results, texts, x, w, handle, residuals, dy)
 
     def step(self, x, w, dy):
         """Returns y, dx and dw."""
@@ -286,7 +290,7 @@ def test_the_barrier_passes_aliased_operands_through():
         (lambda x, w: KERNEL.forward(x[1:], w), r"kernel half_product.*needs 35 elements, got f32\[4,7\]"),
         (lambda x, w: KERNEL.forward(x.astype(np.int32), w), "expected f32, f16, bf16 or pred"),
         (lambda x, w: KERNEL.forward(x, w, w), "expected a handle"),
-        (lambda x, w: KERNEL.forward(x, w, key="short", plan=KERNEL.attributes()["plan"][:40]), "malformed plan"),
+        (lambda x, w: KERNEL.forward(x, w, key="short", plan=KERNEL.plan_text()[:40]), "malformed plan"),
         # As the first release wrote them : bare numbers.
         (lambda x, w: KERNEL.forward(x, w, key="old", plan="1 1 1 1 0 0 0"), "compiled by another release"),
         (

@@ -1,4 +1,4 @@
-// The attributes of a custom call, which describe the kernel that it runs.
+// What a custom call says of the kernel that it runs.
 #pragma once
 
 #include <cstdint>

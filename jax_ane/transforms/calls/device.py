@@ -153,17 +153,20 @@ def _forward_operands(kernel: Kernel, operands: Operands) -> list[Any]:
     return arrays + [operands.weight_handles[i] for i in program.weights]
 
 
-def _forward_attributes(kernel: Kernel) -> dict[str, Any]:
+def _call_kernel(target: str, types: list[Any], operands: list[Any], kernel: Kernel, num_programs: int) -> list[Any]:
+    """The plan and the MIL go first, as constant operands. XLA holds those once, but an attribute once for each call."""
     result = compiled(kernel)
-    return {
-        "key": result.key,
-        "name": kernel.name,
-        "source": kernel.function.source,
-        "plan": result.plan,
-        "forward_mil": result.programs[0].mil,
-        "checked": kernel.preferences.checked,
-        "returned": kernel.is_returned,
-    }
+    texts = result.plan, *(program.mil for program in result.programs[:num_programs])
+    return custom_call(
+        target,
+        types,
+        [*(np.frombuffer(text.encode(), np.uint8) for text in texts), *operands],
+        key=result.key,
+        name=kernel.name,
+        source=kernel.function.source,
+        checked=kernel.preferences.checked,
+        returned=kernel.is_returned,
+    )
 
 
 def _forward(*args: Any, kernel: Kernel, residuals: Residuals = Residuals.SAVED) -> list[Any]:
@@ -171,7 +174,7 @@ def _forward(*args: Any, kernel: Kernel, residuals: Residuals = Residuals.SAVED)
     outputs = kernel.function.outputs[: kernel.num_outputs]
     types = [jax.ShapeDtypeStruct(y.shape, jnp.float32) for y in outputs] + [_HANDLE] * saves_residuals
     operands = _forward_operands(kernel, Operands.of(args, kernel))
-    results = custom_call("jax_ane_forward", types, operands, **_forward_attributes(kernel))
+    results = _call_kernel("jax_ane_forward", types, operands, kernel, num_programs=1)
     if saves_residuals:
         handle = results[-1]
     else:
@@ -229,8 +232,7 @@ def _backward(*args: Any, kernel: Kernel) -> list[Any]:
     count = len(kernel.is_dw_operand)
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in _backward_avals(kernel=kernel)[:count]]
     types.append(jax.ShapeDtypeStruct((count,), jnp.float32))  # The factors.
-    attributes = _forward_attributes(kernel)
-    *results, factors = custom_call("jax_ane_backward", types, operands, **attributes, backward_mil=program.mil)
+    *results, factors = _call_kernel("jax_ane_backward", types, operands, kernel, num_programs=2)
     return [*results, *jnp.unstack(factors)]
 
 
