@@ -13,6 +13,8 @@ namespace ane {
 namespace {
 
 constexpr double kPowerOfUnderflow = 3;  // Its error can grow with the cube of a signal.
+// Such a check would set a run's peak of memory, and takes far longer than making the idle surfaces again.
+constexpr size_t kLargeCheckBytes = 256 << 20;
 
 bool IsReturned(const Kernel& kernel, const PhaseCall& call) { return kernel.is_returned && !call.forward; }
 
@@ -57,6 +59,7 @@ std::optional<std::vector<float>> SpotCheck(Runtime& runtime, const Plan& plan, 
   if (!is_due && spread < kTooWideSpread) return {};
 
   const Clock::time_point start = Clock::now();
+  if (scheduled.cost_bytes >= kLargeCheckBytes) runtime.pool().Empty();
   const ResultBuffers references(call.results);
   const Finding finding = Judge(runtime, plan, call, done, references, {spread >= kWideSpread, is_returned});
   const int64_t cost_ns = std::chrono::nanoseconds(Clock::now() - start).count();
