@@ -108,24 +108,12 @@ std::vector<float> RunInFloat32(Runtime& runtime, const Plan& plan, const PhaseC
   return Deliver(results, call.results);
 }
 
-void ReleaseWidenedWeights(Runtime& runtime, const PhaseCall& forward) {
-  for (size_t i = 0; i < forward.weights.size(); ++i) {
-    if (IsPacked(forward.weights[i])) runtime.weights().Take(forward.handles[i]);
-  }
-}
-
 CacheHandle SaveResiduals(Runtime& runtime, RunId run, const Kernel& kernel,
-                          const std::shared_ptr<const Plan>& plan, const PhaseCall& call,
-                          const Evaluation& forward) {
+                          const std::shared_ptr<const Plan>& plan, const Evaluation& forward) {
   Residuals residuals{kernel.key, plan, forward.ranges(), std::vector<SharedSurface>(plan->slots.size()),
                       forward.baked()};
   const Phase& backward = plan->phases[1];
   for (int slot : backward.inputs) residuals.slots[slot] = forward.slots()[slot];
-  for (const Transfer& transfer : call.phase.weights) {
-    if (!IsPacked(call.weights[transfer.buffer]))
-      continue;  // A packed weight is unpacked for each call, to save memory.
-    for (const Window& window : transfer.windows) residuals.slots[window.slot] = nullptr;
-  }
   for (const Transfer& transfer : backward.results) {
     for (const Window& window : transfer.windows) residuals.slots[window.slot] = forward.slots()[window.slot];
   }
@@ -170,16 +158,16 @@ void ForwardCall(Runtime& runtime, RunId run, const Kernel& kernel, Arrays opera
   CacheHandle residuals = 0;
   Evaluation evaluation(runtime, *plan, Format::kHalf);
   const Outcome outcome = runtime.options().in_float32 ? Outcome::kFloat32Requested : evaluation.Run(call);
+  evaluation.ReleaseWidenedWeights(call);
   if (outcome != Outcome::kDone) {
     ReportCpuFallback(runtime, kernel, outcome);
     RunInFloat32(runtime, *plan, call);
   } else if (SpotCheck(runtime, *plan, kernel, call, evaluation)) {
     residuals = kResidualsNotSaved;
   } else if (saves_residuals) {
-    residuals = SaveResiduals(runtime, run, kernel, plan, call, evaluation);
+    residuals = SaveResiduals(runtime, run, kernel, plan, evaluation);
   }
   if (saves_residuals) WriteHandle(residuals, results.back());
-  ReleaseWidenedWeights(runtime, call);
 }
 
 void BackwardCall(Runtime& runtime, const Kernel& kernel, Arrays operands, Arrays results) {
@@ -212,6 +200,7 @@ void BackwardCall(Runtime& runtime, const Kernel& kernel, Arrays operands, Array
   std::optional<Evaluation> evaluation;
   Outcome outcome = Outcome::kDone;
   if (runtime.options().in_float32) {
+    evaluation.emplace(runtime, *plan, Format::kHalf);
     outcome = Outcome::kFloat32Requested;
   } else if (residuals && residuals->key == kernel.key) {
     evaluation.emplace(runtime, *residuals).RestoreWeights(forward, phase);
@@ -223,13 +212,13 @@ void BackwardCall(Runtime& runtime, const Kernel& kernel, Arrays operands, Array
     }
   }
   if (outcome == Outcome::kDone) outcome = evaluation->Run(backward);
+  evaluation->ReleaseWidenedWeights(forward);
   if (outcome != Outcome::kDone) ReportCpuFallback(runtime, kernel, outcome);
   const std::vector<float> found =
       outcome != Outcome::kDone
           ? RunInFloat32(runtime, *plan, backward)
           : SpotCheck(runtime, *plan, kernel, backward, *evaluation).value_or(evaluation->factors());
   std::ranges::copy(found, factors.as<float>());
-  ReleaseWidenedWeights(runtime, forward);
 }
 
 }  // namespace ane

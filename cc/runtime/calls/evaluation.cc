@@ -11,6 +11,7 @@
 
 #include "base/buffer.h"
 #include "base/half.h"
+#include "runtime/staging/packed.h"
 #include "runtime/staging/surface_array.h"
 
 namespace ane {
@@ -157,11 +158,19 @@ void Evaluation::Replay(const PhaseCall& call, Executable& program) {
   ReadResults(call, ignored);
 }
 
-void Evaluation::RestoreWeights(const PhaseCall& forward, const Phase& backward) {
+void Evaluation::ReleaseWidenedWeights(const PhaseCall& forward) {
+  for (const Transfer& transfer : forward.phase.weights) {
+    if (!IsPacked(forward.weights[transfer.buffer])) continue;
+    runtime_.weights().Take(forward.handles[transfer.buffer]);
+    for (const Window& window : transfer.windows) slots_[window.slot] = nullptr;
+  }
+}
+
+void Evaluation::RestoreWeights(const PhaseCall& forward, const Phase& phase) {
   std::vector<Input> inputs;
   for (const Transfer& transfer : forward.phase.weights) {
     const auto is_missing = [&](const Window& window) {
-      return !slots_[window.slot] && std::ranges::count(backward.inputs, window.slot) > 0;
+      return !slots_[window.slot] && std::ranges::count(phase.inputs, window.slot) > 0;
     };
     if (std::ranges::none_of(transfer.windows, is_missing)) continue;
     Input& input = inputs.emplace_back(Input{transfer, forward.weights[transfer.buffer],

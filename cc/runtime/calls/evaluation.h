@@ -51,8 +51,10 @@ class Evaluation {
 
   // In Format::kFloat32 the outcome is always kDone. After any other, the results hold nothing of use.
   Outcome Run(const PhaseCall& call);
-  // Stages the weights that the backward phase reads and the residuals leave out, which are the packed ones.
-  void RestoreWeights(const PhaseCall& forward, const Phase& backward);
+  // A packed weight is widened to float16 for one call only, to save memory.
+  void ReleaseWidenedWeights(const PhaseCall& forward);
+  // Stages those of them again that the phase reads.
+  void RestoreWeights(const PhaseCall& forward, const Phase& phase);
   // After a Run on the device: evaluates another program on the same inputs, into new slots and
   // `call.results`.
   void Replay(const PhaseCall& call, Executable& program);

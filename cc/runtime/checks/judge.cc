@@ -120,6 +120,7 @@ std::optional<Finding> FindFault(Runtime& runtime, const PhaseCall& call, Evalua
   if (runtime.device().name() == "emulator" || std::ranges::none_of(found, is_plainly_wrong)) return {};
   const std::unique_ptr<Device> emulator = runtime.NewEmulator();
   const ResultBuffers results(call.results, /*keeps_half=*/true);
+  evaluation.RestoreWeights(call.forward ? *call.forward : call, call.phase);
   evaluation.Replay(WritingTo(call, results.arrays),
                     *emulator->Load({call.name, runtime.programs().CodeOf(call.mil), ""}));
   const std::vector<Discrepancy> emulated = CompareAll(results.arrays, evaluation, references);

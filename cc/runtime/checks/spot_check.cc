@@ -14,7 +14,7 @@ namespace {
 
 constexpr double kPowerOfUnderflow = 3;  // Its error can grow with the cube of a signal.
 // Such a check would set a run's peak of memory, and takes far longer than making the idle surfaces again.
-constexpr size_t kLargeCheckBytes = 256 << 20;
+constexpr size_t kLargeCheckBytes = 128 << 20;
 
 bool IsReturned(const Kernel& kernel, const PhaseCall& call) { return kernel.is_returned && !call.forward; }
 
