@@ -116,18 +116,16 @@ def compress_leaf(leaf: Any, bits: int) -> Any:
     values, cpu = np.asarray(leaf), jax.local_devices(backend="cpu")[0]
     if values.ndim >= 2 and values.size and jnp.issubdtype(values.dtype, jnp.floating):
         bits = 16 if values.shape[-1] % packing.GROUP else bits
-        is_transposed = values.flags.f_contiguous  # XLA transposes a matrix far faster than NumPy does.
         with jax.default_device(cpu):
-            data, peak = _compress_with_peak(values.T if is_transposed else values, bits, is_transposed)
+            data, peak = _compress_with_peak(values, bits)
             if peak == 0 or _LEAST_PEAK <= peak <= _LARGEST_PEAK:
                 return CompressedArray(_in_surface(data, cpu) if bits == 16 else packing.pack(data[0], data[1], bits))
     return jax.device_put(np.array(values, getattr(leaf, "dtype", None), order="C"), cpu)
 
 
-@functools.partial(jax.jit, static_argnames=("bits", "is_transposed"))
-def _compress_with_peak(w: jax.Array, bits: int, is_transposed: bool) -> tuple[Any, jax.Array]:
-    peak, w = jnp.abs(w).max(), w.T if is_transposed else w
-    return w.astype(jnp.float16) if bits == 16 else packing.quantize(w, bits), peak.astype(jnp.float32)
+@functools.partial(jax.jit, static_argnames="bits")
+def _compress_with_peak(w: jax.Array, bits: int) -> tuple[Any, jax.Array]:
+    return w.astype(jnp.float16) if bits == 16 else packing.quantize(w, bits), jnp.abs(w).max().astype(jnp.float32)
 
 
 def _in_surface(halves: jax.Array, cpu: jax.Device) -> jax.Array:
