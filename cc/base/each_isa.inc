@@ -23,6 +23,20 @@ namespace avx2 {
 
 #if defined(__clang__)
 #pragma clang attribute pop
+#pragma clang attribute push(__attribute__((target("avx512bw,avx512dq,avx512vl,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx512bw,avx512dq,avx512vl")
+#endif
+
+namespace avx512 {
+#define ANE_AVX512
+#include "base/simd.inc"
+#include ANE_KERNELS
+#undef ANE_AVX512
+}  // namespace avx512
+
+#if defined(__clang__)
+#pragma clang attribute pop
 #else
 #pragma GCC pop_options
 #endif

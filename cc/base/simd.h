@@ -23,10 +23,15 @@ namespace ane {
 
 // Every CPU with AVX2 and FMA has F16C too, which older compilers cannot ask about.
 inline bool HasAvx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+inline bool HasAvx512() {
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512vl");
+}
 
 }  // namespace ane
 
-#define ANE_BEST(...) (::ane::HasAvx2() ? avx2::__VA_ARGS__ : baseline::__VA_ARGS__)
+#define ANE_BEST(...) \
+  (::ane::HasAvx512() ? avx512::__VA_ARGS__ : ::ane::HasAvx2() ? avx2::__VA_ARGS__ : baseline::__VA_ARGS__)
 #else
 #if defined(__aarch64__)
 #include <arm_neon.h>

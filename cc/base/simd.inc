@@ -2,7 +2,9 @@
 
 #define ANE_INLINE [[maybe_unused, gnu::always_inline]] inline
 
-#if defined(ANE_AVX2)
+#if defined(ANE_AVX512)
+constexpr size_t kLanes = 16;
+#elif defined(ANE_AVX2)
 constexpr size_t kLanes = 8;
 #else
 constexpr size_t kLanes = 4;
@@ -27,7 +29,22 @@ ANE_INLINE Floats WithSignOf(Floats magnitude, Floats x) {
 ANE_INLINE Ints Max(Ints a, Ints b) { return a > b ? a : b; }
 
 // Max and Min give `b` if either argument is NaN.
-#if defined(ANE_AVX2)
+#if defined(ANE_AVX512)
+
+// GCC 12 warns of its own forms without a mask, which read an undefined vector.
+constexpr __mmask16 kAllLanes = 0xffff;
+
+ANE_INLINE Floats Max(Floats a, Floats b) { return _mm512_maskz_max_ps(kAllLanes, a, b); }
+ANE_INLINE Floats Min(Floats a, Floats b) { return _mm512_maskz_min_ps(kAllLanes, a, b); }
+ANE_INLINE Floats Sqrt(Floats x) { return _mm512_maskz_sqrt_ps(kAllLanes, x); }
+ANE_INLINE Floats Load(const Half* from) {
+  return _mm512_maskz_cvtph_ps(kAllLanes, _mm256_loadu_si256((const __m256i_u*)from));
+}
+ANE_INLINE void Store(Floats x, Half* to) {
+  _mm256_storeu_si256((__m256i_u*)to, _mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(ANE_AVX2)
 
 ANE_INLINE Floats Max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 ANE_INLINE Floats Min(Floats a, Floats b) { return _mm256_min_ps(a, b); }

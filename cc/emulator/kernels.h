@@ -44,7 +44,7 @@ enum class Function {
 enum class Reduction { kSum, kMean, kMax, kMin };
 
 // `apply` works on whole vectors, so its arrays are padded to a multiple of this many floats.
-inline constexpr size_t kPadding = 8;
+inline constexpr size_t kPadding = 16;
 
 template <class T>
 struct Kernels {
