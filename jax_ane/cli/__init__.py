@@ -5,7 +5,6 @@ inside `run`, so that help is instant.
 """
 
 import argparse
-import gc
 import importlib.metadata
 import os
 import warnings
@@ -13,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from jax_ane.cli import bench, chat, dashboard, doctor, evaluate, export, generate, preview, tokenize, train, tune
+from jax_ane.garbage import collecting_rarely
 from jax_ane.terminal import heartbeat, notice
 from jax_ane.training import mlx_options
 
@@ -32,7 +32,6 @@ _COMMANDS = {
 
 # Bad input, a file that cannot be read or written, a device that fails, too little memory, and divergence.
 _EXPECTED_ERRORS = (ValueError, OSError, RuntimeError, MemoryError, FloatingPointError)
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # With Python's default, the collector takes a quarter of the time of tracing.
 _INTERRUPTED_STATUS = 130  # 128 + SIGINT, as shells report it
 
 
@@ -41,11 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     if argv is None:  # Run as a program, we need only transformers' tokenizers, so keep it from importing PyTorch.
         os.environ.update(USE_TORCH="0", TRANSFORMERS_NO_ADVISORY_WARNINGS="1")
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         if not args.traceback:  # Where in our source a warning came from is of no use to the user.
             warnings.showwarning = lambda message, *_, **__: notice(str(message))
     try:
-        with heartbeat("working"):
+        with heartbeat("working"), collecting_rarely():
             _COMMANDS[args.command].run(args)
     except KeyboardInterrupt:
         notice("Interrupted.")

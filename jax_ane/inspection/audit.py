@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -131,19 +131,20 @@ def _find_culprits(traced: Traced, request: Request, comparison: Comparison, lim
     switchable = partial(run_regions_with, traced.function, traced.dependences, request, with_sites(switches.run))
     errors_now = comparison.compile(switchable)
 
-    def error_with(sites: set[Site]) -> float:
+    @cache
+    def error_with(sites: frozenset[Site]) -> float:
         switches.on_device = sites
         return errors_now().worst
 
-    error_with(set())  # Tracing lists the sites.
+    error_with(frozenset())  # Tracing lists the sites.
     return list(_blame(switches.sites, set(), error_with, limit))
 
 
 def _blame(
-    suspects: Sequence[Site], cleared: set[Site], error_with: Callable[[set[Site]], float], limit: float
+    suspects: Sequence[Site], cleared: set[Site], error_with: Callable[[frozenset[Site]], float], limit: float
 ) -> Iterator[Culprit]:
     """Bisects the suspects. Those that keep the error within `limit` are added to `cleared`, and the others yielded."""
-    error = error_with(cleared.union(suspects))
+    error = error_with(frozenset([*cleared, *suspects]))
     if error <= limit:
         cleared.update(suspects)
     elif len(suspects) == 1:
@@ -159,7 +160,7 @@ class _Switches:
 
     def __init__(self) -> None:
         self.sites: list[Site] = []
-        self.on_device: set[Site] = set()
+        self.on_device = frozenset[Site]()
 
     def run(self, site: Site, region: Region, operands: list[Any]) -> list[Any]:
         self.sites.append(site)

@@ -48,8 +48,6 @@ _PATIENCE_SECONDS = 300
 
 def shrink(words, **places):
     flags = " ".join(flags for start, flags in _SIZE_FLAGS.items() if " ".join(words).startswith(start))
-    if "orders.jsonl" in words:  # Its chats need all of the stand-in's context.
-        flags = flags.replace("--seq-len 16", "")
     if "--epochs" in words:
         flags = flags.replace("--steps 2", "--epochs 0.2").replace("--seq-len 16", "--seq-len 32")
     return [_STAND_INS[word].format(**places) if word in _STAND_INS else word for word in words] + flags.split()
@@ -76,8 +74,6 @@ def check_result(args, out, err, earlier_fallbacks):
             assert loss == pytest.approx(math.log(256), rel=0.1)  # The models here have hardly been trained.
         case "tokenize":
             assert bytes(np.fromfile(args.out, "<u2").tolist()) == Path(*args.data).read_bytes()
-        case "preview" if "orders.jsonl" in str(args.data):
-            assert "System: Take the order.\n\nUser: " in out and "Assistant:⟦" in out
         case "preview":
             assert "User: 0?\n\nAssistant:⟦ No.\n\n⟧" in out and "All fit" in out
         case "chat" | "generate" if getattr(args, "chat", True):
@@ -116,7 +112,11 @@ def earlier(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", [page for page in manual.PAGES if manual.commands(page)], ids=lambda page: page.name)
+# project/test_docs.py runs the chat tutorial at its full size.
+_PAGES = [page for page in manual.PAGES if manual.commands(page) and page.name != "tutorial-chat.md"]
+
+
+@pytest.mark.parametrize("page", _PAGES, ids=lambda page: page.name)
 def test_command_lines_run(page, book, earlier, program, control_codes, capfd, monkeypatch):
     monkeypatch.setenv("TERM", "xterm-256color")
     text = book.read_bytes()
@@ -128,7 +128,6 @@ def test_command_lines_run(page, book, earlier, program, control_codes, capfd, m
     Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
     np.frombuffer(text, np.uint8).astype("<u2").tofile("tokens.bin")
-    manual.run_scripts(page)
     if not any(words[0] == "train" for words in manual.commands(page)):
         shutil.copytree(earlier / "run", "runs/book")
     with socket.create_server(("127.0.0.1", 0)) as server:

@@ -5,6 +5,8 @@ import importlib
 import json
 import os
 import re
+import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,13 +15,14 @@ import pytest
 from support.manual import COMMAND, PAGES, ROOT, blocks, fences, run_scripts
 
 import jax_ane
+from jax_ane.models import hub
 from jax_ane.training import run_folder
 
 # Every other block is Python, or a shell block of jax-ane commands alone.
 _OTHER_BLOCKS = {
     ("index.md", "sh"): "an install, as .ci/install makes them",
-    ("tutorial-chat.md", "dockerfile"): "needs Ollama; llama.cpp runs such an export in the tests of GGUF files",
-    ("tutorial-chat.md", "sh"): "the same",
+    ("tutorial-chat.md", "dockerfile"): "run below",
+    ("tutorial-chat.md", "sh"): "run below",
     ("architecture.md", "text"): "a diagram",
     ("architecture.md", "ir"): "compared with a dump in compiler/test_ir.py",
     ("projection.md", "text"): "a formula",
@@ -36,7 +39,7 @@ def example(path):
     return pytest.param(path, id=path.name, marks=marks * (path.name != "README.md"))
 
 
-# By test_bridge.py with a file of MIL, by test_recipes.py, by test_documented_commands.py, and below.
+# By test_bridge.py with a file of MIL, by test_recipes.py, and below.
 _RUN_ELSEWHERE = "bridge.md", "recipes.md", "tutorial-chat.md", "tutorial-model.md"
 
 
@@ -57,6 +60,32 @@ def test_the_tutorial_on_your_own_model_ends_as_it_says(tmp_path, monkeypatch):
     losses = [float(loss) for loss in re.findall(r": loss (\S+)", out)]
     assert losses[0] > 1 and losses[-1] < 0.05
     assert int(re.search(r"accuracy on new points: (\d+)%", out)[1]) > 95
+
+
+@pytest.fixture
+def ollama(tmp_path, monkeypatch):
+    """A server of this test's own, which `ollama` commands then talk to."""
+    if not (shutil.which("ollama") or os.environ.get("CI")):
+        pytest.skip("ollama is not on the PATH")
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{unused.getsockname()[1]}")
+    env = os.environ | {"HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1"}
+    with subprocess.Popen(["ollama", "serve"], env=env) as server:
+        yield
+        server.terminate()
+
+
+@pytest.mark.hub
+def test_the_chat_tutorial_ends_with_the_tuned_reply_from_ollama(from_hub, ollama, tmp_path, monkeypatch):
+    from_hub(hub.locate, "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "*.safetensors"])
+    page = ROOT / "docs/tutorial-chat.md"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    Path("make_orders.py").write_text(blocks(page, "python"))
+    Path("Modelfile").write_text(blocks(page, "dockerfile"))
+    out = subprocess.check_output(["sh", "-ec", blocks(page, "sh")], stdin=subprocess.DEVNULL, encoding="utf-8")
+    assert "none cut, none dropped" in out
+    assert out.count('{"item": "donut", "count": 3}') == 2  # From `generate`, and from Ollama.
 
 
 @pytest.mark.slow
