@@ -87,10 +87,10 @@ def test_measured_rates_replace_the_published_ones(monkeypatch, tmp_path):
 
 # The engine's time and the whole update's, in ms on an M4. docs/performance.md has today's figures.
 LIMITS_MS = {
-    "stories110m": (120, 183),
-    "smollm2-135m": (204, 232),
-    "qwen3-0.6b": (643, 691),
-    "llama-1b": (736, 790),
+    "stories110m": (119, 182),
+    "smollm2-135m": (192, 220),
+    "qwen3-0.6b": (592, 640),
+    "llama-1b": (732, 786),
     "llama-1b-long": (4186, 4505),
     "llama-3b": (1726, 1866),
     "llama-8b": (3508, 3722),
