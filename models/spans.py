@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jax_ane.models.config import Config
 
-LONGEST_IN_ONE_KERNEL = 1024  # Tokens. In a longer sequence, each span is dispatched by itself.
+LONGEST_IN_ONE_KERNEL = 1536  # Tokens. In a longer sequence, each span is dispatched by itself.
 
 _QUERIES = 512  # In a span.
 _MOST_SHAPES = 8  # Each number of keys compiles its own programs, so that number is rounded up to one of so many.

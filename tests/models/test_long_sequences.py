@@ -30,7 +30,7 @@ def unblocked_loss(config, params, tokens):
 
 
 @pytest.mark.parametrize("window", [None, 1, 300, 512, 513, 5000])
-@pytest.mark.parametrize("length", [1, 256, 257, 1024, 1025, 4700, 8192, 40_000])
+@pytest.mark.parametrize("length", [1, 256, 257, 1536, 1537, 4700, 8192, 40_000])
 def test_spans_cover_what_each_query_sees_in_few_shapes(length, window):
     found = spans.spans(dataclasses.replace(CONFIG, sliding_window=window), length)
     assert [i for span in found for i in span.queries] == list(range(length))
@@ -38,7 +38,7 @@ def test_spans_cover_what_each_query_sees_in_few_shapes(length, window):
         assert 0 <= keys.start <= max(0, queries.start + 1 - (window or length))
         assert queries.stop <= keys.stop <= length
     assert len({len(keys) for _, keys in found}) <= 8
-    if length > 1024:
+    if length > spans.LONGEST_IN_ONE_KERNEL:
         assert sum(len(q) * len(k) for q, k in found) <= 0.76 * length**2
 
 
@@ -54,7 +54,7 @@ def test_blocks_and_chunks_compute_the_whole(length, window, monkeypatch):
     ane.testing.check_grads(ours, whole, (params,))
 
 
-@pytest.mark.parametrize(("length", "recompute"), [(32, 1), pytest.param(1100, True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("length", "recompute"), [(32, 1), pytest.param(1600, True, marks=pytest.mark.slow)])
 def test_recomputing_changes_no_bit(length, recompute, monkeypatch):
     monkeypatch.setattr(classifier, "_LOGITS_IN_A_CHUNK", 1)
     params, tokens = case(CONFIG, 2, length)
