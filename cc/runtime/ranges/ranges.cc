@@ -70,7 +70,8 @@ double Typical(Magnitude x) { return x.rms * std::min(1.0, 4 * x.rms / x.peak); 
 // The least stored rms at which the value keeps its digits.
 double FloorOf(const RangeValue& value, Floors floors) {
   const auto* contraction = value.As<rule::Contraction>();
-  return contraction ? std::sqrt(contraction->length) * floors.term : floors.element;
+  return contraction ? std::sqrt(contraction->length) * floors.term / contraction->coarseness
+                     : floors.element;
 }
 
 // A reported peak below this, as stored, shows that too many digits were lost.

@@ -8,20 +8,18 @@ from jax_ane.compiler.ir.node import Node
 from jax_ane.compiler.ir.ranges import NATURAL, Exponent
 from jax_ane.compiler.ops.moves import reshape
 from jax_ane.compiler.ops.reductions import REDUCE_MAX, REDUCE_SUM, all_axes, magnitude
-from jax_ane.compiler.passes.scale.scaler import CHECKED_SLACK, Scaled, Scaler, apply
+from jax_ane.compiler.passes.scale.scaler import Scaled, Scaler, apply
 from jax_ane.compiler.passes.scale.sums import max_contraction_slack, probability_scale_up
 from jax_ane.native import plan
 
 # Beyond this, float16 rounds a score by more than one. A row whose maximum lies there sends the call to the CPU.
 _LARGEST_SCORE = 2048
 _ELEMENTS_OVER_SUMS = 2.125  # An element may be twice as large as a sum. The rest allows for rounding.
-# A proof may use the whole range, where an estimate leaves room for error. So up to this slack it costs no digits.
-_TIGHT_SLACK = CHECKED_SLACK + 1.5
 _UNKNOWN = plan.Summed(stride=None, sum_is_bounded=False)
 
 
 def _contraction(length: int, correlation: float = 1, left: plan.Summed = _UNKNOWN) -> plan.Contraction:
-    return plan.Contraction(length=length, correlation=correlation, left=left, right=_UNKNOWN)
+    return plan.Contraction(length=length, correlation=correlation, left=left, right=_UNKNOWN, coarseness=1)
 
 
 def _for_scores(scaler: Scaler, node: Node, q: Scaled, k: Scaled) -> tuple[Scaled, Scaled]:
@@ -73,7 +71,6 @@ def _check_row_products(scaler: Scaler, a: Scaled, b: Scaled) -> None:
     """Makes sure that no row of `a` times a row of `b` overflows, without a pass over all those products.
 
     None exceeds the peak of `a` times the largest L1 norm of a row of `b`, so that number gets the overflow check.
-    If `a` has a tight bound, that serves for its peak, and the number gets a proof.
     """
     length, axes = b.node.shape[-1], all_axes(b.node)
     rule = plan.Total(length=length, peak_gain=length / 4, rms_gain=length)
@@ -81,9 +78,7 @@ def _check_row_products(scaler: Scaler, a: Scaled, b: Scaled) -> None:
     norms = scaler.value(norm, b.exponent, rule, [b])
     scaler.check(norms)
     bound = reshape(magnitude(a.node, all_axes(a.node)), norm.shape) * norm * _ELEMENTS_OVER_SUMS
-    exponent = a.exponent + b.exponent - Exponent(1)
-    products = scaler.value(bound, exponent, plan.Product(), [a, norms], slack=scaler.slack(a), max_slack=_TIGHT_SLACK)
-    scaler.check_unproven(products)
+    scaler.check(scaler.value(bound, a.exponent + b.exponent - Exponent(1), plan.Product(), [a, norms]))
 
 
 @apply.register
@@ -94,7 +89,9 @@ def _attention_gradient(_: growth.AttentionGradient, scaler: Scaler, node: Node,
         return scaler.attention_parts[key][part]
     q, k, v, _k_again, maximum, total, output, dy, *visible = operands
     q, k_for_scores = _for_scores(scaler, node, q, k)
-    dy, v, k = (scaler.with_new_variable(x) for x in (dy, v, k))
+    # If `dy` comes from a product, the room that is left for that product's bound is about what dv needs.
+    dy = dy if scaler.is_controlled(dy.exponent) and not scaler.is_unproven(dy) else scaler.with_new_variable(dy)
+    v, k = map(scaler.with_new_variable, (v, k))
     output = scaler.rescale(output, v.exponent)
     inputs = [x.node for x in (q, k_for_scores, v, k, maximum, total, output, dy, *visible)]
     build = lambda part: node.op(*inputs, attribute=(part, attention))

@@ -27,6 +27,7 @@ from jax_ane.native import plan
 
 NO_VARIABLE = -1
 SMALL_FACTOR = 8  # A pass over a tensor is negligible beside one over a tensor this many times larger.
+THIN_FACTOR = 5  # An adapter's inner value is this many times narrower than its result, and an MLP's input is not.
 
 CHECKED_SLACK = 3  # Of a value with an overflow check. It is not zero, since exponents are chosen before the check.
 
@@ -295,7 +296,7 @@ class Scaler:
             return multiply(self.rescale(small, of_small)) if is_controlled else None
 
         has_one_reader = len(self.graph.users[node]) == 1 and product.value in self._unchecked
-        is_cheap = SMALL_FACTOR * small.node.size <= node.size
+        is_cheap = THIN_FACTOR * small.node.size <= node.size
         return replace(product, rebuild_at=rebuild_at) if has_one_reader and is_cheap else product
 
 

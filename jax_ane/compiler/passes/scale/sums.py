@@ -11,7 +11,16 @@ from jax_ane.compiler.ops.arithmetic import ADD, MUL
 from jax_ane.compiler.ops.moves import RESHAPE, unmoved
 from jax_ane.compiler.ops.products import MATMUL, contraction_length
 from jax_ane.compiler.ops.reductions import SCALED_SUM, SOFTMAX, SUM_LIMIT
-from jax_ane.compiler.passes.scale.scaler import CHECKED_SLACK, NO_VARIABLE, SMALL_FACTOR, Scaled, Scaler, apply, like
+from jax_ane.compiler.passes.scale.scaler import (
+    CHECKED_SLACK,
+    NO_VARIABLE,
+    SMALL_FACTOR,
+    THIN_FACTOR,
+    Scaled,
+    Scaler,
+    apply,
+    like,
+)
 from jax_ane.compiler.passes.scale.thin_gradients import is_thin_gradient, thin_gradient
 from jax_ane.native import plan
 
@@ -21,6 +30,9 @@ _ACCUMULATOR_SPAN = 14
 # In a contraction of two activations, the cotangent is the one to be rescaled unless it is this many times larger.
 _COTANGENT_PREFERENCE = 3.5
 _SMALL_WEIGHT = 1 << 14  # Elements. A larger weight is never rescaled on the device, so that it can be baked.
+# An adapter's matrix is often far smaller than its base. Scaling their input up for its sake would make the base's
+# product overflow in the layers with huge activations, and each such call run twice.
+_ADAPTER_COARSENESS = 4
 
 # A chip that flushes subnormals drops every probability below 2**-14. Longer rows than this are scaled up first.
 _LONGEST_UNSCALED_ROW, _PROBABILITY_SCALE_UP = 256, Exponent(4)
@@ -45,10 +57,11 @@ def _contraction(_: growth.Contraction, scaler: Scaler, node: Node, a: Scaled, b
     # Activations and their cotangents peak in the same rows. Weights are independent of both.
     correlation = 4 if scaler.is_cotangent and scaler.weights.isdisjoint((a.value, b.value)) else 1
     # An adapter's second product. Checking its thin operand costs nothing, and makes its bound as good as the base's.
-    is_thin = b.value in scaler.weights and a.value not in scaler.weights and SMALL_FACTOR * a.node.size <= node.size
+    is_thin = b.value in scaler.weights and a.value not in scaler.weights and THIN_FACTOR * a.node.size <= node.size
     if is_thin and enclosing_sum(scaler, node) and not a.is_as_staged:
         scaler.check(a)
-    rule = plan.Contraction(length=length, correlation=correlation, left=left, right=right)
+    coarseness = _ADAPTER_COARSENESS if _is_beside_its_base(scaler, node, b) else 1
+    rule = plan.Contraction(length=length, correlation=correlation, left=left, right=right, coarseness=coarseness)
     max_slack = max_contraction_slack(length)
 
     # If the result is larger than the operands, it is cheaper to check those, and to prove the result from their peaks.
@@ -85,6 +98,14 @@ def _contraction(_: growth.Contraction, scaler: Scaler, node: Node, a: Scaled, b
         # If `a` is small, as in an adapter's second product, a later sum may rescale it in place of the result.
         return scaler.rebuildable(node, result, b, a, lambda a: multiply(a, b))
     return result
+
+
+def _is_beside_its_base(scaler: Scaler, node: Node, b: Scaled) -> bool:
+    """Whether it is an adapter's first product, which shares its input, and so its exponent, with a far wider one."""
+    if scaler.is_cotangent or node.op is not MATMUL or b.value not in scaler.weights:
+        return False
+    products = (y for y in scaler.graph.users[node.operands[0]] if isinstance(y, Node) and y.op is MATMUL)
+    return any(not y.attribute.left and y.size >= THIN_FACTOR * node.size for y in products)
 
 
 def _is_softmax_gradient(x: Scaled) -> bool:
