@@ -1,4 +1,4 @@
-// Structs that travel as text in a custom call's attributes, so that an executable describes itself.
+// Structs that travel as text with a custom call, so that an executable describes itself.
 //
 // A record lists its fields once, with ANE_FIELDS. Its writer, its reader, its Python class and the
 // fingerprint of its format all follow from that list. The text is a heading, and then numbers: the fields in

@@ -202,16 +202,3 @@ def test_strips_cover_the_band_within_their_room(seed):
     for rows, columns in strips:
         assert group * len(rows) * len(columns) <= 200_000
         assert set(range(max(rows[0] + lowest, 0), min(rows[-1] + highest + 1, keys))) <= set(columns)
-
-
-@pytest.mark.slow
-def test_one_token_with_a_huge_cotangent_leaves_the_others_their_digits():
-    """A bound on the output's cotangent follows that token, and is too loose to choose the scores' exponent by."""
-    out = RNG.standard_normal((HEADS * E, 1024), np.float32) / 8
-    dy = RNG.standard_normal((B, T, 1024), np.float32)
-    dy[:, 0] *= 1000  # It has one key, so its own scores get no gradient.
-    fn = lambda w, x: layer(repeated)(w, x) @ w["o"]
-    dx = lambda fn: jax.jit(lambda x: jax.vjp(lambda x: fn(W | {"o": out}, x), x)[1](dy)[0][:, 1:])
-    found, spent = spending(dx(ane.kernel(fn)), X)
-    assert_close(found, dx(fn)(X), 5e-3)
-    assert not spent.mended

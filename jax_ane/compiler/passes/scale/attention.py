@@ -71,6 +71,7 @@ def _check_row_products(scaler: Scaler, a: Scaled, b: Scaled) -> None:
     """Makes sure that no row of `a` times a row of `b` overflows, without a pass over all those products.
 
     None exceeds the peak of `a` times the largest L1 norm of a row of `b`, so that number gets the overflow check.
+    A bound on `a` would spare the pass for its peak, but is so loose that the scores' gradient would underflow.
     """
     length, axes = b.node.shape[-1], all_axes(b.node)
     rule = plan.Total(length=length, peak_gain=length / 4, rms_gain=length)
