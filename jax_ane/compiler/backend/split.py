@@ -82,9 +82,7 @@ class _Splitter:
         slot_of = lambda node: (self.held | output_slots)[self._content(node)]
 
         program = Graph(_program(phase, nodes, read, scalars, written, slices), self.ranges)
-        program = _faster(
-            *(x and _with_scratch_outputs(x, phase, self.chip) for x in (program, in_row_blocks(program)))
-        )
+        program = _faster_form(program, phase, self.chip)
         scratch = [self._new_slot(x.shape) for x, _ in program.outputs[len(written) :]]
 
         sources = [x for x, _ in staged]
@@ -133,9 +131,14 @@ class _Splitter:
         return plan.Transfer(buffer=index, value=tiles[0][1].range_value, windows=windows)
 
 
-def _faster(program: Graph, in_blocks: Graph | None) -> Graph:
+def _faster_form(program: Graph, phase: Phase, chip: mil.Chip) -> Graph:
+    """The program whole, or in blocks of rows, with its scratch outputs."""
+    whole, in_blocks = _with_scratch_outputs(program, phase, chip), in_row_blocks(program)
+    if in_blocks is None:
+        return whole
+    in_blocks = _with_scratch_outputs(in_blocks, phase, chip)
     engine_ms = lambda x: rates_of(REFERENCE_CHIP).engine_ms(work_of(x))
-    return in_blocks if in_blocks and engine_ms(in_blocks) < (1 - _LEAST_GAIN) * engine_ms(program) else program
+    return in_blocks if engine_ms(in_blocks) < (1 - _LEAST_GAIN) * engine_ms(whole) else whole
 
 
 def _with_scratch_outputs(program: Graph, phase: Phase, chip: mil.Chip) -> Graph:
