@@ -31,7 +31,7 @@ ANE_INLINE Ints Max(Ints a, Ints b) { return a > b ? a : b; }
 // Max and Min give `b` if either argument is NaN.
 #if defined(ANE_AVX512)
 
-// GCC 12 warns of its own forms without a mask, which read an undefined vector.
+// The unmasked intrinsics make GCC 12 warn of an uninitialized vector, so these mask in every lane.
 constexpr __mmask16 kAllLanes = 0xffff;
 
 ANE_INLINE Floats Max(Floats a, Floats b) { return _mm512_maskz_max_ps(kAllLanes, a, b); }

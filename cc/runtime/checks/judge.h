@@ -16,8 +16,8 @@ inline bool AreJumps(double second_difference, double first_difference) {
 
 // How closely a check looks at rows and columns.
 struct Strictness {
-  bool is_wide;  // The operands have many that are very small, which must be right in their own terms too.
-  bool is_returned;  // Each one of the results must be. See lines.h.
+  bool is_wide;      // Many rows or columns of the operands are tiny, so tighter tolerances apply.
+  bool is_returned;  // The user gets these results, so each row and column is checked. See lines.h.
 };
 
 // Computes the call into `references`, and compares the results that `done` has just written with them.

@@ -1,7 +1,7 @@
-// Holds each *line* of a returned result, which is a row or a column, to its own size.
+// Checks each *line*, which is a row or a column, of a result that the user's function returns.
 //
-// Inside a model a faint line is a dead channel, and matters only as far as it changes what follows. But what
-// a user does with a function's result is unknown: its faint column may be a quantity in other units.
+// A line's error is relative to its own norm. Inside a model a *faint* line, one far smaller than the rest,
+// is a dead channel. In a function's result it may be a quantity in other units, and must keep its digits.
 #pragma once
 
 #include <vector>
@@ -10,8 +10,8 @@
 
 namespace ane {
 
-// `CheckSchedule::Call::signals` that grow when any line of a result fades, or turns zero. `peak` is the
-// result's. For an ordinary result this reads a few rows, and the start of every other.
+// `CheckSchedule::Call::signals` that grow when any line of a result shrinks, or turns zero. `peak` is the
+// result's. For an ordinary result this reads a few rows, and the start of each other row.
 std::vector<double> SignalsOfLines(const Array& result, double peak);
 
 // The largest relative L2 error of a line of a float32 result. `moved` holds references for inputs that were

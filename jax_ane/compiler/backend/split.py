@@ -18,7 +18,7 @@ from jax_ane.compiler.passes.pad import slot_shape
 from jax_ane.native import ROW_MULTIPLE, mil, plan
 
 NO_SLOT = -1
-_LEAST_GAIN = 0.03  # In projected time, for which blocks of rows are worth the longer program.
+_LEAST_GAIN = 0.03  # Blocks of rows lengthen a program, so they must save this share of its projected time.
 
 Content = tuple[Node, Shape]  # What a slot holds: a node's elements, as channels, rows and columns.
 

@@ -19,7 +19,7 @@ ON_CHIP_BYTES = 2 << 20  # For the tensors that one task leaves to another.
 # Each core holds a few rows of a product's kernel, and the other operand streams past them.
 _CORES, _MOST_ROWS_IN_CORE, _CORE_BYTES = 16, 16, 64 << 10
 FULL_SPEED_DEPTH = _CORE_BYTES // (_MOST_ROWS_IN_CORE * ELEMENT_BYTES)
-ROWS_IN_A_LOAD = _CORES * _MOST_ROWS_IN_CORE
+ROWS_IN_A_LOAD = _CORES * _MOST_ROWS_IN_CORE  # The rows that all cores hold at once.
 _ROW_GRANULE = 8  # A pass takes this many elements of a row at a time.
 
 # With a single operand that is no constant, these can be absorbed by the task that computes that operand.

@@ -17,7 +17,7 @@ from jax_ane.compiler.ops.tiling import Box, Tiles, tile_by_tile
 from jax_ane.compiler.ops.view import View
 
 MAX_REDUCTION_ROWS = 8192  # C31: the longest that any axis but the last may be. passes/precedent.py splits longer ones.
-SUM_LIMIT = 1 << 15  # C13
+SUM_LIMIT = 1 << 15  # C13: on some chips a larger sum overflows.
 _LONGEST_CUMSUM = 128  # Each doubling of the length costs three passes over the array.
 
 # Reduces the tiles that lie along the reduced axes, and joins their results.

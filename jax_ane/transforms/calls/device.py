@@ -154,7 +154,7 @@ def _forward_operands(kernel: Kernel, operands: Operands) -> list[Any]:
 
 
 def _call_kernel(target: str, types: list[Any], operands: list[Any], kernel: Kernel, num_programs: int) -> list[Any]:
-    """The plan and the MIL go first, as constant operands. XLA holds those once, but an attribute for each call."""
+    """The plan and the MIL are constant operands, which XLA stores once. It would copy attributes for every call."""
     result = compiled(kernel)
     texts = result.plan, *(program.mil for program in result.programs[:num_programs])
     return custom_call(

@@ -194,7 +194,7 @@ def _sum(_: growth.Sum, scaler: Scaler, node: Node, *terms: Scaled) -> Scaled:
     # If a contraction's bound fits into half the range, the sum's fits into the whole.
     is_proven = any(scaler.is_proven_contraction(x) and scaler.slack(x) == loosest for x in (a, b))
     max_slack = math.inf if is_proven else scaler.max_slack(a.exponent, node in scaler.logits)
-    # Bounds add up and peaks do not, which tells only if both bounds are about as loose.
+    # A sum's bound is looser than its terms' bounds, unless one of those is far looser than the other.
     is_lopsided = not any(is_adapter) and min(map(scaler.slack, (a, b))) < loosest - 2
     slack = loosest if is_lopsided else loosest + 0.5
     result = scaler.value(total, a.exponent, plan.Sum(), [a, b], slack=slack, max_slack=max_slack)
