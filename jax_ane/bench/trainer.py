@@ -19,7 +19,7 @@ from jax_ane.models.params import TOKEN_TABLES, Params, map_weights
 from jax_ane.models.split_table import LONGEST_PIECE, SplitTable
 from jax_ane.training.objective import Objective
 from jax_ane.training.settings import Settings
-from jax_ane.training.update import State, init_state, make_update
+from jax_ane.training.update import State, Update, init_state
 
 _RANDOM_BLOCK, _WEIGHT_STD = 1_000_003, 0.02  # The length is a prime, so that no two rows are equal.
 
@@ -34,7 +34,7 @@ class Trainer:
         def first_state() -> State:
             rank = settings.lora
             trained = models.lora.init(config, shapes, rank, key) if rank else models.init(config, key)
-            return init_state(settings, trained).keeping_grads()
+            return init_state(trained).keeping_grads()
 
         # An update's results are committed to their device. If the first state were not, it would compile twice.
         self.state = jax.eval_shape(first_state) if shapes_only else jax.device_put(first_state(), jax.devices()[0])
@@ -71,10 +71,11 @@ class Step:
     def __init__(self, trainer: Trainer, settings: Settings) -> None:
         objective = Objective(Layout(trainer.config, settings.lora), settings)
         self.trainer, self.settings = trainer, settings
-        self.update = make_update(objective.training_loss, settings)
+        self.update = Update(objective.training_loss, settings)
 
     def explain(self) -> Explanation:
-        return ane.explain(self.update, self.trainer.state, self._micro_batches(), self.trainer.base)
+        params, base = self.trainer.state.params, self.trainer.base
+        return ane.explain(self.update.gradients, params, None, self._micro_batches(), (base,))
 
     def _micro_batches(self) -> tuple[Batch, np.ndarray]:
         sequences, seq_len = (self.settings.accum, self.settings.batch), self.settings.seq_len

@@ -18,7 +18,6 @@ from jax_ane.models import Params, Tokenizer, files
 from jax_ane.models.formats import storage
 from jax_ane.models.formats.storage import CHECKPOINT_FILE, Layout
 from jax_ane.terminal import doing
-from jax_ane.training.settings import Settings
 from jax_ane.training.update import State, init_state
 
 # The trained weights before the first update. It is the first file of a new run, and the first checkpoint replaces it.
@@ -56,11 +55,11 @@ def has_not_saved(folder: Path) -> bool:
     return (folder / START_FILE).exists() and not (folder / CHECKPOINT_FILE).exists()
 
 
-def read(folder: Path, layout: Layout, settings: Settings) -> Checkpoint:
+def read(folder: Path, layout: Layout) -> Checkpoint:
     if has_not_saved(folder):
         params = storage.read_arrays(folder / START_FILE, {"params": layout.trained_shapes()}, layout.run_id)["params"]
-        return Checkpoint(init_state(settings, params), position=0)
-    state = jax.eval_shape(functools.partial(init_state, settings), layout.trained_shapes())
+        return Checkpoint(init_state(params), position=0)
+    state = jax.eval_shape(init_state, layout.trained_shapes())
     saved = storage.read_checkpoint(folder, layout, state._asdict() | {"position": _COUNT})
     position = int(saved.pop("position"))
     checks_file = folder / CHECKS_FILE.format(int(saved["step"]))

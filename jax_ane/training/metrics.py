@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import psutil
 
 import jax_ane as ane
@@ -35,12 +34,12 @@ class Meter:
     def start(self) -> None:
         self._began, self._before = time.perf_counter(), self._stats()
 
-    def record(self, state: State, figures: Mapping[str, jax.Array], seq_len: int, tokens: int, padding: int) -> Record:
-        """`state` and the scalar `figures` are what the update has returned."""
+    def record(self, state: State, figures: Mapping[str, float], seq_len: int, tokens: int, padding: int) -> Record:
+        """`state` and `figures` are what the update has returned."""
         seconds, before, after = time.perf_counter() - self._began, self._before, self._stats()
         record = {
             "step": int(state.step),
-            **{name: float(figures[name]) for name in sorted(figures, key=lambda name: name != "loss")},
+            **figures,
             "skipped": int(state.skipped),
             "time": time.time(),
             "seconds": seconds,

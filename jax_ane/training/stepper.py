@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import jax
-import numpy as np
 
 import jax_ane as ane
 from jax_ane.models import Params
@@ -13,7 +12,7 @@ from jax_ane.native import checks
 from jax_ane.training.checkpoints import Checkpoint
 from jax_ane.training.feed import Drawn
 from jax_ane.training.job import Job
-from jax_ane.training.update import State, make_update
+from jax_ane.training.update import State, Update
 
 
 class Stepper:
@@ -21,7 +20,7 @@ class Stepper:
 
     def __init__(self, job: Job, start: Checkpoint) -> None:
         self._settings, self._cluster = job.settings, job.cluster
-        self._update = make_update(job.objective.training_loss, job.settings, job.cluster.mesh)
+        self._update = Update(job.objective.training_loss, job.settings, job.cluster.mesh)
         self._state = job.cluster.replicate(start.state if job.settings.recompiles else start.state.keeping_grads())
         self._base = job.cluster.replicate(job.base)
         self.position = start.position
@@ -38,7 +37,7 @@ class Stepper:
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.state, self.position, self._check_schedule())
 
-    def advance(self, drawn: Drawn) -> dict[str, jax.Array]:
+    def advance(self, drawn: Drawn) -> dict[str, float]:
         """Makes one update, and returns its loss and other figures."""
         figures = self._run(drawn.micro_batches, applies=True)
         self.position += drawn.sequences
@@ -49,7 +48,7 @@ class Stepper:
         schedule = self._check_schedule()
         figures = self._run(micro_batches, applies=False)
         self.restore_checks(schedule)
-        return float(figures["loss"]) if math.isfinite(figures["grad_norm"]) else math.nan
+        return figures["loss"] if math.isfinite(figures["grad_norm"]) else math.nan
 
     def restore_checks(self, schedule: str) -> None:
         if not self._settings.plain:
@@ -58,9 +57,9 @@ class Stepper:
     def _check_schedule(self) -> str:
         return "" if self._settings.plain else checks.save()
 
-    def _run(self, micro_batches: Any, applies: bool) -> dict[str, jax.Array]:
-        cluster = self._cluster
-        inputs, flag = (cluster.spread(micro_batches), self._base), cluster.replicate(np.bool_(applies))
+    def _run(self, micro_batches: Any, applies: bool) -> dict[str, float]:
+        inputs = self._cluster.spread(micro_batches), self._base
         with ane.resident(self._state.params, bake=True) if self._settings.recompiles else contextlib.nullcontext():
-            self._state, figures = jax.block_until_ready(self._update(self._state, *inputs, applies=flag))
-        return cluster.local(figures)
+            self._state, figures = self._update(self._state, *inputs, applies=applies)
+        jax.block_until_ready(self._state)
+        return figures

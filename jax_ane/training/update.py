@@ -1,6 +1,6 @@
-"""One optimizer update as a pure, jitted function: accumulate gradients, clip them, apply AdamW."""
+"""One update: accumulate gradients, clip them, apply AdamW."""
 
-import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,14 +11,12 @@ from jax.sharding import Mesh, PartitionSpec
 
 import jax_ane as ane
 from jax_ane.models import Params
-from jax_ane.training import dpo
+from jax_ane.training import dpo, optimizer
 from jax_ane.training.settings import Settings
 
 # (params, micro-batch, *frozen) -> (summed loss, how many tokens or pairs it covers, *sums of other figures over those)
 Loss = Callable[..., tuple[jax.Array, ...]]
-Update = Callable[..., tuple["State", dict[str, jax.Array]]]
 
-_ADAM_B1, _ADAM_B2, _ADAM_EPS = 0.9, 0.95, 1e-8
 _FINAL_LR_SHARE = 0.1
 
 
@@ -52,23 +50,10 @@ def lr_schedule(settings: Settings) -> optax.Schedule:
     return optax.join_schedules([optax.linear_schedule(first, peak, warmup), course], [warmup])
 
 
-def _optimizer(
-    settings: Settings, lr: jax.typing.ArrayLike, scale: jax.typing.ArrayLike = 1
-) -> optax.GradientTransformation:
-    # AdamW is spelled out, since the names in a checkpoint follow the structure of this chain.
-    matrices = functools.partial(jax.tree.map, lambda leaf: leaf.ndim > 1)  # gains and biases do not decay
-    return optax.chain(
-        optax.scale(scale),
-        optax.scale_by_adam(_ADAM_B1, _ADAM_B2, _ADAM_EPS),
-        optax.add_decayed_weights(settings.weight_decay, matrices),
-        optax.scale_by_learning_rate(lr),
-    )
-
-
-def init_state(settings: Settings, params: Params) -> State:
+def init_state(params: Params) -> State:
     """Returns the state before the first update. It takes over `params`, which that update will donate."""
     step, skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-    return State(step, skipped, params, _optimizer(settings, settings.lr).init(params))
+    return State(step, skipped, params, optimizer.init(params))
 
 
 def summed_loss_and_grads(
@@ -98,42 +83,52 @@ def summed_loss_and_grads(
     return (total, *others), grads
 
 
-def make_update(loss_sum: Loss, settings: Settings, mesh: Mesh | None = None) -> Update:
-    """Returns `update(state, micro_batches, *frozen) -> (state, metrics)`, which donates `state` unless it is baked.
+class Update:
+    """Makes updates that minimize `loss_sum`.
 
-    An update whose loss or gradient is not finite changes only the counts. With the keyword `applies=False` it changes
-    nothing, which scores the micro-batches without compiling anything new. With a `mesh`, the second axis of the
-    micro-batches is spread over its devices, and all else is replicated.
+    With a `mesh`, the second axis of the micro-batches is spread over its devices, and all else is replicated.
+
+    Attributes:
+      gradients: `(params, state.grads, micro_batches, frozen) -> (sums, grads)`, jitted. All the device's work is here.
     """
-    schedule = lr_schedule(settings)
-    axes, names = () if mesh is None else mesh.axis_names, dpo.FIGURES if settings.objective == "dpo" else ()
 
-    def update(state: State, micro_batches: Any, frozen: Any, applies: Any) -> tuple[State, dict[str, jax.Array]]:
-        (total, count, *others), grads = summed_loss_and_grads(
-            loss_sum, state.params, micro_batches, *frozen, axes=axes, figures=len(names)
-        )
-        loss, lr, grad_norm = total / count, schedule(state.step), optax.tree.norm(grads) / count
+    def __init__(self, loss_sum: Loss, settings: Settings, mesh: Mesh | None = None) -> None:
+        self._settings, self._schedule = settings, jax.jit(lr_schedule(settings))
+        self._figures = dpo.FIGURES if settings.objective == "dpo" else ()
+        axes, figures = () if mesh is None else mesh.axis_names, len(self._figures)
+
+        def gradients(params: Params, donor: Params | None, micro_batches: Any, frozen: Any) -> Any:
+            return summed_loss_and_grads(loss_sum, params, micro_batches, *frozen, axes=axes, figures=figures)
+
+        if mesh is not None:
+            # With check_vma, JAX would sum the gradients over the mesh in every micro-batch, and not once at the end.
+            whole, spread = PartitionSpec(), PartitionSpec(None, axes)
+            specs = (whole, whole, spread, whole)
+            gradients = jax.shard_map(gradients, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
+        self.gradients = jax.jit(gradients, donate_argnums=1, keep_unused=True)
+
+    def __call__(
+        self, state: State, micro_batches: Any, *frozen: Any, applies: bool = True
+    ) -> tuple[State, dict[str, float]]:
+        """Returns the next state, to which it donates `state`, and the update's metrics.
+
+        An update whose loss or gradient is not finite changes only the counts. With `applies=False` it changes nothing,
+        which scores the micro-batches without compiling anything new.
+        """
+        sums, grads = self.gradients(state.params, state.grads, micro_batches, frozen)
+        state = state._replace(grads=None if state.grads is None else grads)
+        lr, norm = float(self._schedule(state.step)), optimizer.norm(grads)
+        total, count, *others = map(float, sums)
+        count = count or math.nan
+        metrics = {"loss": total / count, "grad_norm": norm / count, "lr": lr}
+        metrics |= {name: x / count for name, x in zip(self._figures, others)}
+        if not applies:
+            return state, metrics
+        if not (math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"])):
+            return state._replace(step=state.step + 1, skipped=state.skipped + 1), metrics
+
         # Averaging and clipping are one factor, which XLA fuses into Adam. Two divisions would each take a pass.
-        scale = (settings.clip / jnp.maximum(grad_norm, settings.clip) if settings.clip else 1) / count
-        is_finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
-
-        def apply(params: Params, opt_state: optax.OptState) -> tuple[Params, optax.OptState]:
-            updates, opt_state = _optimizer(settings, lr, scale).update(grads, opt_state, params)
-            return optax.apply_updates(params, updates), opt_state
-
-        params, opt_state = jax.lax.cond(applies & is_finite, apply, lambda *kept: kept, state.params, state.opt_state)
-        metrics = {"loss": loss, "grad_norm": grad_norm, "lr": lr} | {name: x / count for name, x in zip(names, others)}
-        kept_grads = None if state.grads is None else grads
-        step, skipped = state.step + applies, state.skipped + (applies & ~is_finite)
-        return State(step, skipped, params, opt_state, kept_grads), metrics
-
-    if mesh is not None:
-        # With check_vma, JAX would sum the gradients over the mesh in every micro-batch, and not once at the end.
-        whole, spread = PartitionSpec(), PartitionSpec(None, axes)
-        specs = (whole, spread, whole, whole)
-        update = jax.shard_map(update, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
-    return jax.jit(
-        lambda state, micro_batches, *frozen, applies=True: update(state, micro_batches, frozen, applies),
-        donate_argnums=() if settings.recompiles else 0,
-        keep_unused=True,  # or `state.grads` would not be donated
-    )
+        clip, decay = self._settings.clip, self._settings.weight_decay
+        scale = (clip / max(metrics["grad_norm"], clip) if clip else 1) / count
+        params, opt_state = optimizer.step(state.params, state.opt_state, grads, lr, decay, scale)
+        return state._replace(step=state.step + 1, params=params, opt_state=opt_state), metrics

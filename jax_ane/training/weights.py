@@ -41,12 +41,12 @@ def for_new_run(plan: Plan) -> Start:
             params = lora.attach(params, plan.adapter.weights, plan.adapter.scale)
         params = in_float32(params)
         trained = layout.compact(params)
-    checkpoint = Checkpoint(init_state(plan.settings, trained), position=0)
+    checkpoint = Checkpoint(init_state(trained), position=0)
     return Start(checkpoint, base, originals or layout.frozen(params))
 
 
 def for_resumed_run(plan: Plan, folder: Path) -> Start:
-    checkpoint = checkpoints.read(folder, plan.layout, plan.settings)
+    checkpoint = checkpoints.read(folder, plan.layout)
     return Start(checkpoint, _base(plan, sources.open_frozen(folder, plan.layout)), {})
 
 

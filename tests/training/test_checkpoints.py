@@ -106,7 +106,7 @@ def test_the_checkpoint_is_whole_at_every_moment_and_after_a_kill(train, program
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(run):
     before, layout = contents(run), storage.read_layout(run)
-    checkpoint = checkpoints.read(run, layout, run_folder.read_description(run).settings)
+    checkpoint = checkpoints.read(run, layout)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     keeper = checkpoints.Keeper(run, layout, None, saved_step=5, keep=1)
     with pytest.raises(OSError, match=rf"{CHECKPOINT}.*is unchanged"):

@@ -142,9 +142,9 @@ def test_a_run_that_overfits_keeps_its_best_as_a_model_for_every_command(train, 
 @pytest.mark.slow
 def test_a_kill_at_any_step_of_any_write_resumes_to_the_same_bits(train, monkeypatch, capsys):
     command = train(f"{PLAIN} --lora 2 --steps 3 --save-every 1 --eval-every 1 --keep 2")
-    moments, make_update, updates = {}, stepper.make_update, []
+    moments, make_update, updates = {}, stepper.Update, []
     # Every run here has the same update, which would be traced anew for each.
-    monkeypatch.setattr(stepper, "make_update", lambda *args: updates.append(make_update(*args)) or updates[0])
+    monkeypatch.setattr(stepper, "Update", lambda *args: updates.append(make_update(*args)) or updates[0])
 
     def watched(change):
         def copy_and_change(*args, **kwargs):  # The copy is what a kill just before this change would leave.

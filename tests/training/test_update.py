@@ -35,8 +35,8 @@ def test_micro_batches_of_0_3_and_29_counted_tokens_give_the_joined_gradient(sma
 
 def test_a_non_finite_update_changes_only_the_counts():
     settings = settings_with()
-    step = update.make_update(lambda p, x: (jnp.sum(jnp.sqrt(p["w"] * x)), jnp.ones(())), settings)
-    state, _ = step(update.init_state(settings, {"w": jnp.ones((2, 2))}), np.float32([1]))
+    step = update.Update(lambda p, x: (jnp.sum(jnp.sqrt(p["w"] * x)), jnp.ones(())), settings)
+    state, _ = step(update.init_state({"w": jnp.ones((2, 2))}), np.float32([1]))
     before = jax.tree.map(np.array, state)
     for x in (-1, 0):  # a loss that is NaN, and a finite loss whose gradient is
         state, _ = step(state, np.float32([x]))
@@ -45,8 +45,8 @@ def test_a_non_finite_update_changes_only_the_counts():
 
 def test_updates_are_clipped_adamw_that_decays_only_matrices():
     settings = settings_with(lr=0.1, warmup=1, steps=5, clip=2.0)
-    step = update.make_update(lambda p, scale: (scale * (p["matrix"].sum() + p["gain"].sum()), jnp.ones(())), settings)
-    state = update.init_state(settings, {"matrix": jnp.ones((1, 2)), "gain": jnp.ones(2)})
+    step = update.Update(lambda p, scale: (scale * (p["matrix"].sum() + p["gain"].sum()), jnp.ones(())), settings)
+    state = update.init_state({"matrix": jnp.ones((1, 2)), "gain": jnp.ones(2)})
 
     matrix, gain, m, v = 1.0, 1.0, 0.0, 0.0
     for t, (scale, clipped, lr) in enumerate([(30.0, 1.0, 0.05), (-0.25, -0.25, 0.1)], 1):
@@ -62,8 +62,8 @@ def test_updates_are_clipped_adamw_that_decays_only_matrices():
 
 def test_an_update_that_does_not_apply_scores_and_changes_nothing():
     settings = settings_with()
-    step = update.make_update(lambda p, x: (jnp.sum(p["w"] * x), jnp.ones(())), settings)
-    state = update.init_state(settings, {"w": jnp.ones((2, 2))})
+    step = update.Update(lambda p, x: (jnp.sum(p["w"] * x), jnp.ones(())), settings)
+    state = update.init_state({"w": jnp.ones((2, 2))})
     before = jax.tree.map(np.array, state)
     for x in (3, np.nan):
         state, metrics = step(state, np.float32([x]), applies=False)
@@ -73,8 +73,8 @@ def test_an_update_that_does_not_apply_scores_and_changes_nothing():
 
 def test_kept_gradients_lend_their_memory_and_are_never_read():
     settings = settings_with()
-    step = update.make_update(lambda p, x: (jnp.sum(p["w"] ** 2 * x), jnp.ones(())), settings)
-    start = lambda: update.init_state(settings, {"w": jnp.ones((64, 64))})
+    step = update.Update(lambda p, x: (jnp.sum(p["w"] ** 2 * x), jnp.ones(())), settings)
+    start = lambda: update.init_state({"w": jnp.ones((64, 64))})
     stale = jnp.full((64, 64), jnp.nan)
     address = stale.unsafe_buffer_pointer()
     state, _ = step(start()._replace(grads={"w": stale}), np.float32([3]))
