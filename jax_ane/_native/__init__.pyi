@@ -51,8 +51,11 @@ class Baking(enum.Enum):
     float16 = 1
     int8 = 2
 
-def in_surface(matrix: np.ndarray) -> np.ndarray:
-    """Copies float16 values, given as uint16, into a surface that is pinned for as long as the result lives."""
+def in_surface(bits: np.ndarray, dtype: str, transposes: bool) -> tuple[np.ndarray, float]:
+    """Rounds a matrix of `dtype`, given as integers, or its transpose to float16 in a surface.
+
+    Returns the surface as uint16, which is pinned for as long as it lives, and the largest magnitude before rounding.
+    """
 
 def pin_weights(addresses: list[int], baking: Baking, sizes: list[int]) -> None: ...
 def unpin_weights(addresses: list[int], baking: Baking) -> None: ...

@@ -44,6 +44,13 @@ def test_at_16_bits_the_array_is_the_surface():
     np.testing.assert_array_equal(ane.matmul(X, w), result)
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, jnp.bfloat16])
+def test_at_16_bits_any_type_and_order_in_memory_is_rounded_as_numpy_does(dtype):
+    whole = np.random.default_rng(1).normal(size=(2, 70, 45)).astype(np.float32).astype(dtype)
+    for original in (whole, whole[0], whole[0].T, whole[0, ::2, 1:], whole.T, whole[0, :1], whole[0, :, :1]):
+        np.testing.assert_array_equal(ane.resident(original, bits=16).params.data, original.astype(np.float16))
+
+
 @pytest.mark.parametrize(("bits", "stored_bits", "error"), [(16, 16, 3e-4), (8, 8.5, 6e-3), (4, 4.5, 0.09)])
 def test_size_and_rounding(bits, stored_bits, error):
     """A group of 64 normal values spans about 4.7 deviations, and a uniform grid errs by its step over sqrt(12)."""

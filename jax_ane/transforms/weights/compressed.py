@@ -115,22 +115,33 @@ def compress_leaf(leaf: Any, bits: int) -> Any:
         return leaf
     values, cpu = np.asarray(leaf), jax.local_devices(backend="cpu")[0]
     if values.ndim >= 2 and values.size and jnp.issubdtype(values.dtype, jnp.floating):
-        bits = 16 if values.shape[-1] % packing.GROUP else bits
-        with jax.default_device(cpu):
-            data, peak = _compress_with_peak(values, bits)
-            if peak == 0 or _LEAST_PEAK <= peak <= _LARGEST_PEAK:
-                return CompressedArray(_in_surface(data, cpu) if bits == 16 else packing.pack(data[0], data[1], bits))
+        if bits == 16 or values.shape[-1] % packing.GROUP:
+            halves, peak = _in_surface(values)
+            if _fits_float16(peak):
+                return CompressedArray(jax.device_put(halves, cpu, may_alias=True))
+        else:
+            with jax.default_device(cpu):
+                (codes, heads), peak = _quantize_with_peak(values, bits)
+                if _fits_float16(peak):
+                    return CompressedArray(packing.pack(codes, heads, bits))
     return jax.device_put(np.array(values, getattr(leaf, "dtype", None), order="C"), cpu)
 
 
+def _fits_float16(peak: Any) -> bool:
+    return peak == 0 or _LEAST_PEAK <= peak <= _LARGEST_PEAK
+
+
 @functools.partial(jax.jit, static_argnames="bits")
-def _compress_with_peak(w: jax.Array, bits: int) -> tuple[Any, jax.Array]:
-    return w.astype(jnp.float16) if bits == 16 else packing.quantize(w, bits), jnp.abs(w).max().astype(jnp.float32)
+def _quantize_with_peak(w: jax.Array, bits: int) -> tuple[Any, jax.Array]:
+    return packing.quantize(w, bits), jnp.abs(w).max().astype(jnp.float32)
 
 
-def _in_surface(halves: jax.Array, cpu: jax.Device) -> jax.Array:
-    """A copy of a float16 array whose buffer is a surface."""
+def _in_surface(values: np.ndarray) -> tuple[np.ndarray, float]:
+    """A float16 copy whose buffer is a surface, and the largest magnitude among the values."""
     native.register()
-    rows = np.asarray(halves).view(np.uint16).reshape(-1, halves.shape[-1])
-    memory = extension.in_surface(rows).view(np.float16).reshape(halves.shape)
-    return jax.device_put(memory, cpu, may_alias=True)
+    matrix = values.reshape(-1, values.shape[-1])
+    is_transposed = matrix.flags.f_contiguous  # As it is when it comes from a file of PyTorch's.
+    dtype = matrix.dtype if matrix.dtype in (jnp.float16, jnp.bfloat16) else np.dtype(np.float32)
+    stored = np.require(matrix.T if is_transposed else matrix, dtype, ["C_CONTIGUOUS", "ALIGNED"])
+    halves, peak = extension.in_surface(stored.view(f"u{dtype.itemsize}"), dtype.name, is_transposed)
+    return halves.view(np.float16).reshape(values.shape), peak
