@@ -55,3 +55,40 @@ def test_a_constant_factor_goes_into_the_small_matrix(scaled):
 
 def test_a_share_of_zero_leaves_their_gradients_to_the_host():
     assert ane.explain(gradient(ane.offload(layer, weight_grads=0.0)), adapters(), X).weight_grad_flop > 0
+
+
+def gated(base):
+    def fn(params, x):
+        adapted = lambda name, x: x @ base[name] + (x @ params[name][0]) @ params[name][1]
+        return adapted("down", jax.nn.silu(adapted("gate", x)) * adapted("up", x))
+
+    return fn
+
+
+def with_adapters(shapes, size, adapter_size):
+    base = {name: normal(*shape) * np.float32(size) for name, shape in shapes.items()}
+    small = lambda *shape: normal(*shape) * np.float32(adapter_size)
+    return base, {name: (small(rows, RANK), small(RANK, columns)) for name, (rows, columns) in shapes.items()}
+
+
+def test_a_huge_activation_beside_a_small_adapter_needs_no_second_attempt():
+    """As in one layer of SmolLM2, where a single unit fires for the first token and writes 20,000 to the stream."""
+    base, params = with_adapters({"gate": (D, 512), "up": (D, 512), "down": (512, D)}, 0.25, 2**-7)
+    x = X * np.float32(0.5)
+    base["gate"][:, 0] = base["up"][:, 0] = 55 * x[0] / (x[0] @ x[0])
+    base["down"][0, 0] = 6
+    found, spent = spending(jax.jit(ane.kernel(gated(base))), params, x)
+    assert_close(found, gated(base)(params, x))
+    assert not spent.retries and not spent.fallbacks
+
+
+@pytest.mark.parametrize(("tokens", "untransposed"), [(128, 0), (136, 2)])
+def test_wide_gradients_are_read_only_transposed(tokens, untransposed):
+    """Large weights are not transposed for dx, so the gradients are. A dW reads the original if it must be padded."""
+    base, params = with_adapters({"gate": (256, 4096), "up": (256, 4096), "down": (4096, 256)}, 1 / 16, 1 / 50)
+    x, fn = normal(tokens, 256), gated(base)
+    both = lambda fn: jax.jit(jax.grad(lambda params, x: jnp.sum(jnp.sin(fn(params, x) / 4)), (0, 1)))
+    _, backward = ane.explain(both(ane.kernel(fn)), params, x).programs
+    reads_original = backward.ir.count("f16[32,4096] = matmul") - 1  # One dW reads a value of the forward pass.
+    assert (backward.ir.count(f"f16[4096,{tokens}] = transpose"), reads_original) == (2, untransposed)
+    assert_close(both(ane.kernel(fn))(params, x), both(fn)(params, x))

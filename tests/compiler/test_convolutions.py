@@ -169,6 +169,27 @@ def test_a_variance_sends_no_cotangent_through_its_mean(name):
     assert not assert_matches(lambda w, x: NORMS[name](x @ w[0]) @ w[1], w, x).retries
 
 
+@pytest.mark.parametrize("statistics", ["stored", "of the batch"])
+def test_the_huge_factors_of_dead_channels_cause_no_second_attempt(statistics):
+    """As in a trained ResNet: a dead channel's variance is zero, so its factor is `1 / sqrt(eps)`."""
+    rng = np.random.default_rng(0)
+    w, x = (rng.standard_normal(shape, np.float32) for shape in ((3, 32, 32), (4, 16, 16, 32)))
+    is_alive = np.arange(32) % 4 > 0
+    w, stored = w * is_alive, np.where(is_alive, 16, 0).astype(np.float32)
+
+    def fn(w, x):
+        for matrix in w:
+            x = x @ matrix
+            mean, variance = (0, stored) if statistics == "stored" else (x.mean((0, 1, 2)), x.var((0, 1, 2)))
+            x = jax.nn.relu((x - mean) * jax.lax.rsqrt(variance + 1e-5) - 0.1)
+        return x
+
+    loss = lambda fn: jax.jit(jax.value_and_grad(lambda w: jnp.sum(fn(list(w), x) ** 2)))
+    found, spent = spending(loss(ane.kernel(fn)), w)
+    assert_close(found, loss(fn)(w), 1e-2)
+    assert not spent.retries and not spent.fallbacks
+
+
 IN_THREE_DIMENSIONS = {
     "plain": {"window_strides": (1, 2, 1), "padding": "SAME"},
     "strided groups": {"window_strides": (2, 1, 1), "padding": "VALID", "feature_group_count": 2},

@@ -71,7 +71,8 @@ def test_a_product_of_inputs_is_proved_and_a_chain_of_them_is_checked():
 def test_an_adapter_joins_its_base_without_a_pass_over_either():
     x, (w, a, b) = given(0, 64, 256), (given(i, *s, kind=Kind.WEIGHT) for i, s in enumerate(ADAPTED, 1))
     for terms in itertools.permutations([product(x, w), product(product(x, a), b)]):
-        assert [node.shape for node in find(through(graph(terms[0] + terms[1]), scale), "mul")] == [(64, 8)]
+        rescaled = find(through(graph(terms[0] + terms[1]), scale), "mul")
+        assert [node.shape for node in rescaled] == [a.shape, (64, 8)]
 
 
 def test_expand_leaves_only_what_the_engine_has():

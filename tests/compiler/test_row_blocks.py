@@ -103,3 +103,17 @@ def test_two_chains_that_each_need_all_of_the_other():
 
     rng = np.random.default_rng(0)
     check(fn, weights(rng), normal(rng, 1, 1024, D))
+
+
+@pytest.mark.parametrize("classes", [4096, 4800])
+def test_the_operand_of_a_deep_product_is_made_in_pieces(classes):
+    rng = np.random.default_rng(0)
+    table, x = normal(rng, D, classes).T, normal(rng, 1, 512, D)
+    fn = lambda table, x: jax.nn.logsumexp(x @ table.T, -1)
+    gradient = lambda fn: jax.jit(jax.grad(lambda table, x: jnp.sum(np.cos(np.arange(512)) * fn(table, x)), 1))
+    _, backward = ane.explain(gradient(ane.kernel(fn)), table, x).programs
+    products = {int(rows) for rows in re.findall(r"(\d+),\d{4}\] = mul", backward.ir)}
+    assert products == {256} and f"{classes}] = mul" not in backward.ir
+    found, spent = spending(gradient(ane.kernel(fn)), table, x)
+    assert_close(found, gradient(fn)(table, x), 1e-2)
+    assert not spent.fallbacks and not spent.mended

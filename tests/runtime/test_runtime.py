@@ -62,9 +62,7 @@ class HalfProduct:
             return plan.RangeValue(rule=rule, needs_proof=False, **fields)
 
         unknown = plan.Summed(stride=None, sum_is_bounded=False)
-        contraction = plan.Contraction(
-            length=self.expected_length, correlation=1, left=unknown, right=unknown, coarseness=1
-        )
+        contraction = plan.Contraction(length=self.expected_length, correlation=1, left=unknown, right=unknown)
         halved = plan.Scaled(factor=0.5, density=1)
         m, k, n = self.m, self.k, self.n
         # Slots : 0 x, 1 w, 2 y, 3 dy, 4 dx, and a scalar and a peak for each phase.

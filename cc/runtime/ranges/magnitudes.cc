@@ -12,6 +12,17 @@ constexpr double kNearZero = 0.25, kSlope = 1.25;
 // A product in which zero times no bound is zero.
 double Times(double a, double b) { return a == 0 || b == 0 ? 0 : a * b; }
 
+// The peak is the geometric mean of two cases: the factors' peaks meet, or one meets a typical element.
+Magnitude ProductOf(const Magnitude& a, const Magnitude& b) {
+  return {std::sqrt(std::max(a.peak * b.rms, a.rms * b.peak) * a.peak * b.peak), a.rms * b.rms};
+}
+
+// A factor that is far larger than its neighbours usually meets small values. A normalization's is huge for a
+// dead channel.
+Magnitude WithoutOutliers(const Magnitude& x) {
+  return {std::max(x.peak / x.skew, x.rms) / x.skew, x.rms / x.skew};
+}
+
 struct Operands {
   const RangeValue& value;
   const std::vector<Size>& known;
@@ -32,7 +43,7 @@ struct Estimate : Operands {
     return {first().peak * x.factor, first().rms * x.factor * x.density};
   }
   Magnitude operator()(const rule::Total& x) const {
-    return {first().peak * x.peak_gain, first().rms * x.rms_gain};
+    return {first().peak * x.peak_gain, first().rms * std::min<double>(x.rms_gain, x.length)};
   }
   Magnitude operator()(const rule::Sum&) const {
     Magnitude sum;
@@ -42,18 +53,17 @@ struct Estimate : Operands {
     return sum;
   }
   Magnitude operator()(const rule::Choice&) const {
-    const Magnitude sum = (*this)(rule::Sum{});
-    return {sum.peak, sum.rms / std::sqrt(value.operands.size())};
+    double peak = 0;
+    for (int operand : value.operands) peak = std::max(peak, known[operand].peak);
+    return {peak, (*this)(rule::Sum{}).rms / std::sqrt(value.operands.size())};
   }
-  // The peak is the geometric mean of two cases: the operands' peaks meet, or one meets a typical element.
   Magnitude operator()(const rule::Product&) const {
-    const Size &a = first(), &b = last();
-    return {std::sqrt(std::max(a.peak * b.rms, a.rms * b.peak) * a.peak * b.peak), a.rms * b.rms};
+    return ProductOf(WithoutOutliers(first()), WithoutOutliers(last()));
   }
   // The peak is that of a random walk, or that of a single term.
   Magnitude operator()(const rule::Contraction& x) const {
     const Size &a = first(), &b = last();
-    const Magnitude term = (*this)(rule::Product{});
+    const Magnitude term = ProductOf(a, b);
     const double walk = std::sqrt(x.length);
     return {std::max(walk * x.correlation * std::min(a.peak * b.rms, a.rms * b.peak), term.peak),
             walk * term.rms};
@@ -68,7 +78,7 @@ struct Estimate : Operands {
 
 // The bound by each rule, from one of the two bounds of each operand.
 struct Bound : Operands {
-  double Size::*bound;
+  double Size::* bound;
 
   double operator()(const rule::Observed&) const { return 0; }
   double operator()(const rule::Fixed& x) const { return x.bound.value_or(kNoBound); }

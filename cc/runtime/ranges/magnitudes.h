@@ -17,6 +17,7 @@ struct Magnitude {
   double row_norm = kNoBound;     // The largest Euclidean norm of a row.
   double column_norm = kNoBound;  // Bounds the norm of any vector that takes one element from each row.
   int64_t row_length = 0;         // Of the longest rows.
+  double skew = 1;                // Of a vector: how many times a few large elements raise its rms.
 };
 
 // The size of any value, in real units. Its peak and rms are estimates unless they were measured.

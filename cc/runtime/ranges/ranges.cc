@@ -70,8 +70,7 @@ double Typical(Magnitude x) { return x.rms * std::min(1.0, 4 * x.rms / x.peak); 
 // The least stored rms at which the value keeps its digits.
 double FloorOf(const RangeValue& value, Floors floors) {
   const auto* contraction = value.As<rule::Contraction>();
-  return contraction ? std::sqrt(contraction->length) * floors.term / contraction->coarseness
-                     : floors.element;
+  return contraction ? std::sqrt(contraction->length) * floors.term : floors.element;
 }
 
 // A reported peak below this, as stored, shows that too many digits were lost.
@@ -147,6 +146,7 @@ void Ranges::Update(int value) {
     // A peak far above its estimate is usually a few outliers, which raise the rms less.
     const double ratio = size.peak > 0 ? peak / size.peak : 0;
     size = {{peak, ratio > 0 ? size.rms * std::min(ratio, std::sqrt(ratio)) : peak / 4}, peak, peak};
+    if (plan_->values[value].As<rule::Power>()) size.skew = std::sqrt(std::max(ratio, 1.0));
   } else if (is_reported_[value]) {
     size.expected_bound = std::min(size.expected_bound, kExpectedExcess * size.peak);
   }

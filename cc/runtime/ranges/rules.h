@@ -79,8 +79,7 @@ struct Contraction {
   int64_t length;
   double correlation;  // How many times higher the peak is expected to be than for independent operands.
   Summed left, right;
-  double coarseness;  // How many times the usual rounding error it may have.
-  ANE_FIELDS(length, correlation, left, right, coarseness)
+  ANE_FIELDS(length, correlation, left, right)
 };
 
 struct Power {

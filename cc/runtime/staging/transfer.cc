@@ -114,7 +114,21 @@ struct Scale {
   float first, rest;
 };
 
-std::optional<Magnitude> MagnitudeOf(const RowsMeasurement& measured, const Layout& layout) {
+double SkewOf(const Array& array, double rms) {
+  constexpr double kUsualSkew = 2;  // The rms of normal numbers is 1.5 times their median magnitude.
+  if (array.shape.empty() || std::ranges::max(array.shape) != array.count()) return 1;
+  std::vector<float> scratch, sizes;
+  for (float x : std::span(AsFloat32(array, 0, array.count(), scratch), array.count())) {
+    if (x != 0) sizes.push_back(std::abs(x));
+  }
+  if (sizes.empty()) return 1;
+  const auto median = sizes.begin() + sizes.size() / 2;
+  std::ranges::nth_element(sizes, median);
+  return std::max(1.0, rms / *median / kUsualSkew);
+}
+
+std::optional<Magnitude> MagnitudeOf(const Array& from, const Layout& layout,
+                                     const RowsMeasurement& measured) {
   if (measured.non_finite) return std::nullopt;
   const double peak = measured.peak, count = std::max<int64_t>(1, CountElements(layout));
   // Exact sums obey these bounds; ones whose squares left float32's range may not.
@@ -125,6 +139,7 @@ std::optional<Magnitude> MagnitudeOf(const RowsMeasurement& measured, const Layo
   const auto has_full_rows = [&](const Tile& tile) { return tile.columns == magnitude.row_length; };
   if (peak > 0x1p-50 && std::ranges::all_of(layout, has_full_rows))
     magnitude.row_norm = std::sqrt(measured.largest_row);
+  magnitude.skew = SkewOf(from, magnitude.rms);
   return magnitude;
 }
 
@@ -203,7 +218,7 @@ std::optional<Magnitude> Measure(const Array& from, const Layout& layout) {
   const RowsMeasurement measured = ForEachRow(layout, [&](const Row& row, std::vector<float>& scratch) {
     return Measure(Widen(from, row, scratch), row.count);
   });
-  return MagnitudeOf(measured, layout);
+  return MagnitudeOf(from, layout, measured);
 }
 
 void Stage(const Array& from, const Layout& layout, int exponent, const Storage& to) {
@@ -226,7 +241,7 @@ std::optional<Magnitude> MeasureAndStage(const Array& from, const Layout& layout
     Pad(to, layout, row);
     return FloatToHalfMeasured(Widen(from, row, scratch), halves, row.count);
   });
-  return MagnitudeOf(measured, layout);
+  return MagnitudeOf(from, layout, measured);
 }
 
 double ReadBack(const Storage& from, const Layout& layout, int exponent, const Array* to) {

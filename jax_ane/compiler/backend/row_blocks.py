@@ -14,10 +14,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache, reduce
 
-from jax_ane.compiler.backend.row_groups import JOINS, LARGE, Blocks, Grouping, is_partial, is_view
+from jax_ane.compiler.backend.row_groups import JOINS, LARGE, Blocks, Grouping, is_partial, is_view, stored
 from jax_ane.compiler.ir.graph import Graph, Output, copy
 from jax_ane.compiler.ir.node import Node, ancestors
 from jax_ane.compiler.ir.work import ROWS_IN_A_LOAD
+from jax_ane.compiler.ops.arithmetic import MUL
+from jax_ane.compiler.ops.leaves import SURFACE
 from jax_ane.compiler.ops.moves import IN_MEMORY, RESHAPE, concat, cut, reshape, transpose
 from jax_ane.compiler.ops.products import MATMUL
 from jax_ane.native import ROW_MULTIPLE
@@ -78,9 +80,16 @@ def _run(blocks: Blocks, group: list[Node], whole: Mapping[Node, Node]) -> dict[
     reads, parts = {x: blocks.reads(x) for x in group}, {x: list[Node]() for x in group}
     cut_out = cache(lambda x, box: cut(whole[x], *box))
 
+    @cache
+    def for_block(x: Node, i: int) -> Node:
+        """Rescales an adapter's matrix anew. One copy for all blocks would keep its room on chip to the end."""
+        if (source := stored(x)).op is not MUL or stored(source.operands[0]).op is not SURFACE or x.size == 1:
+            return x
+        return x.like(for_block(x.operands[0], i)) if is_view(x) else x.like(*x.operands)
+
     def part(x: Node, i: int) -> Node:
         operands = [
-            parts[y][i] if y in parts else cut_out(y, boxes[i]) if boxes else whole[y]
+            parts[y][i] if y in parts else cut_out(y, boxes[i]) if boxes else for_block(whole[y], i)
             for y, boxes in zip(x.operands, reads[x])
         ]
         if x in transposed:

@@ -48,7 +48,7 @@ class Blocks:
             return [first, ()] if not node.attribute.left else [first, second] if self._adds_up(node) else []
         if first and ((own and node.op is RESHAPE) or (node.op is not MATMUL and is_partial(node))):
             return [first]
-        if own and node.op.tile is tile_by_tile and not node.op.cost.is_heavy and node.op is not IN_MEMORY:
+        if own and is_elementwise(node):
             return [tuple(box.broadcast_from(x.shape) for box in own if x.shape) for x in node.operands]
         if own and node.op in (SLICE, SOFTMAX, REDUCE_MAX, REDUCE_MIN, REDUCE_SUM, REDUCE_MEAN):
             cut_axes = 1 + max(axis for axis, n in enumerate(node.shape) if own[0].shape[axis] < n)
@@ -73,12 +73,16 @@ def is_partial(node: Node) -> bool:
     return node.attribute.left if node.op is MATMUL else node.op in JOINS and node.size == 1
 
 
+def is_elementwise(x: Node) -> bool:
+    return x.op.tile is tile_by_tile and not x.op.cost.is_heavy and x.op is not IN_MEMORY
+
+
 def is_view(x: Node) -> bool:
     return x.op in (RESHAPE, SLICE)
 
 
-def _stored(x: Node) -> Node:
-    return _stored(x.operands[0]) if is_view(x) else x
+def stored(x: Node) -> Node:
+    return stored(x.operands[0]) if is_view(x) else x
 
 
 class Grouping:
@@ -89,7 +93,7 @@ class Grouping:
         self.members = {x: blocks.sources(x) for x in program.nodes if blocks.reads(x)}  # In the program's order.
         self.readers: dict[Node, set[Node | Output]] = {x: set() for x in program.nodes}  # Views are looked through.
         for x, users in program.users.items():
-            self.readers[_stored(x)].update(y for y in users if isinstance(y, Output) or not is_view(y))
+            self.readers[stored(x)].update(y for y in users if isinstance(y, Output) or not is_view(y))
 
     def groups(self) -> list[list[Node]]:
         """The connected sets of members that keep a tensor out of DRAM, each in the program's order."""
@@ -126,7 +130,7 @@ class Grouping:
         """Members whose operand would have to be stored only because they read it in parts."""
         found = set[Node]()
         for x, sources in self.members.items():
-            whole = (y for y in map(_stored, sources) if y not in self.members or y in found)
+            whole = (y for y in map(stored, sources) if y not in self.members or y in found)
             if any(y.size >= LARGE and not self._takes_room(y) for y in whole):
                 found.add(x)
         return found

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from jax_ane.compiler.backend.column_blocks import in_column_blocks
 from jax_ane.compiler.backend.residuals import choose_residuals, stack_small_residuals
 from jax_ane.compiler.backend.row_blocks import in_row_blocks
 from jax_ane.compiler.backend.windows import window
@@ -133,7 +134,7 @@ class _Splitter:
 
 def _faster_form(program: Graph, phase: Phase, chip: mil.Chip) -> Graph:
     """The program whole, or in blocks of rows, with its scratch outputs."""
-    whole, in_blocks = _with_scratch_outputs(program, phase, chip), in_row_blocks(program)
+    whole, in_blocks = _with_scratch_outputs(program, phase, chip), in_row_blocks(in_column_blocks(program))
     if in_blocks is None:
         return whole
     in_blocks = _with_scratch_outputs(in_blocks, phase, chip)

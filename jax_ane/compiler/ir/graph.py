@@ -96,6 +96,13 @@ class Graph:
             users[output.node].append(output)
         return users
 
+    def readers(self, x: Node) -> list[Node | Output]:
+        """The users of `x` and of its reshapes, other than those reshapes."""
+        found: list[Node | Output] = []
+        for user in self.users[x]:
+            found += self.readers(user) if isinstance(user, Node) and user.op.keeps_order else [user]
+        return found
+
     def rewrite(self, rule: Callable[..., Node | None]) -> Graph:
         """Builds the graph anew. `rule(node, *new_operands)` gives a node's replacement, or None to keep it."""
         new: dict[Node, Node] = {}

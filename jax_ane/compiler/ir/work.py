@@ -63,6 +63,11 @@ class Work:
         return sum(n * task.dram_bytes for task, n in self.tasks.items())
 
 
+def fits_in_row_blocks(shape: Shape) -> bool:
+    """Whether as many of a tensor's rows as a product takes at a time can stay on chip."""
+    return ELEMENT_BYTES * ROWS_IN_A_LOAD * math.prod(shape[-1:]) < ON_CHIP_BYTES
+
+
 def total(works: Iterable[Work]) -> Work:
     dispatches, tasks = 0, Counter[Task]()
     for work in works:

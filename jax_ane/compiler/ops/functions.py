@@ -148,18 +148,20 @@ class Gated(NamedTuple):
     Attributes:
       inverse: `1 / gate(x)`. Dividing by it takes fewer passes than multiplying by SIGMOID, but gives zero where the
         sigmoid's argument is below -11.
-      slope_over_gate: the activation's derivative, divided by the gate.
+      slope_over_gate: `(x, factor)` gives the activation's derivative, divided by the gate and times the factor.
     """
 
     inverse: Callable[[Node], Node]
-    slope_over_gate: Callable[[Node], Node]
+    slope_over_gate: Callable[[Node, float], Node]
 
 
-def _silu_slope_over_gate(x: Node) -> Node:
+def _silu_slope_over_gate(x: Node, factor: float) -> Node:
     """`1 + x * sigmoid(-x)`. If `x` is a scaled copy, only the exponential reads it, so that it can stay on chip."""
     divisor = EXP(x) + 1
-    is_scaled_copy = x.op is MUL and x.operands[1].op is SCALAR
-    return (x.operands[0] / divisor * x.operands[1] if is_scaled_copy else x / divisor) + 1
+    if x.op is MUL and x.operands[1].op is SCALAR:
+        x, scalar = x.operands
+        return x / divisor * (scalar * factor) + factor
+    return x / divisor * factor + factor
 
 
 _GELU_LINEAR, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)  # Its gate is a cubic's sigmoid.
@@ -170,12 +172,12 @@ def _inverse_gelu_gate(x: Node) -> Node:
     return EXP(x * _polynomial(x * x, -_GELU_LINEAR, -_GELU_CUBIC)) + 1
 
 
-def _gelu_slope_over_gate(x: Node) -> Node:
+def _gelu_slope_over_gate(x: Node, factor: float) -> Node:
     """It clips `x` at other limits than the gate does. Sharing those steps would make two more residuals of them."""
     x = MINIMUM(MAXIMUM(x, -6), 6)
     square = x * x
     divisor = EXP(x * _polynomial(square, _GELU_LINEAR, _GELU_CUBIC)) + 1
-    return x * _polynomial(square, _GELU_LINEAR, 3 * _GELU_CUBIC) / divisor + 1
+    return x * _polynomial(square, factor * _GELU_LINEAR, factor * 3 * _GELU_CUBIC) / divisor + factor
 
 
 GATED = {
@@ -185,7 +187,7 @@ GATED = {
 
 
 def _define_gated(name: str, gated: Gated) -> None:
-    slope = lambda x: gated.slope_over_gate(x) / gated.inverse(x)
+    slope = lambda x: gated.slope_over_gate(x, 1) / gated.inverse(x)
     elementwise(f"{name}_gate", Nonlinear(peak=1, rms=0.5), expand=lambda x: 1 / gated.inverse(x))
     elementwise(f"{name}_slope", Nonlinear(peak=1.13, rms=0.5), f"ane_{name}_slope", expand=slope)
     rule(f"ane_{name}")(lambda x, **_: x * x.apply(f"{name}_gate"))

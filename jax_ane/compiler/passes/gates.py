@@ -2,7 +2,7 @@
 
     dy = dh * (x * sigmoid(x))             gated = dh / (1 + exp(-x))
     dx = (dh * y) * slope(x)         ->    dy = gated * x
-                                           dx = (gated * y) * (1 + x * sigmoid(-x))
+                                           dx = gated * (1 + x * sigmoid(-x)) * y
 
 A gated GELU gets the same. The backward program then reads only `x` and `y`, which are in memory anyway, and every
 other step has one reader and stays on chip. This follows range control: no new value is larger than the one whose place
@@ -42,4 +42,6 @@ def _gradient_of_the_other_factor(a: Node, b: Node, x: Node, gate: Node, cotange
 @_RULES.add((a * b) * op.silu_slope(x).named("slope"), (a * b) * op.gelu_slope(x).named("slope"))
 def _gradient_of_the_gate(a: Node, b: Node, x: Node, slope: Node, cotangents: set[Node]) -> Node | None:
     gated, (dh, y) = GATED[slope.op.name.removesuffix("_slope")], (a, b) if a in cotangents else (b, a)
-    return dh / gated.inverse(x) * y * gated.slope_over_gate(x) if dh.shape == y.shape == x.shape else None
+    if not dh.shape == y.shape == x.shape:
+        return None
+    return dh / gated.inverse(x) * gated.slope_over_gate(x, 0.5) * y * 2  # A slope can exceed one, so it is halved.

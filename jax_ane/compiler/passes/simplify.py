@@ -52,6 +52,7 @@ def _rewrite(graph: Graph, rules: Rules) -> Graph:
 
 
 @_SIMPLIFY.add(x * 1)
+@_FUSE.add(x * 1)
 def _times_one(x: Node) -> Node:
     return x
 

@@ -1,14 +1,18 @@
 """Spares products their transposes. A transpose flag costs as much as the operation: a write and one more read."""
 
 from collections import Counter
+from dataclasses import replace
 
-from jax_ane.compiler.ir.graph import Graph
+from jax_ane.compiler.ir.graph import Graph, Output, OverflowCheck
 from jax_ane.compiler.ir.node import Node
+from jax_ane.compiler.ir.types import Shape
+from jax_ane.compiler.ir.work import fits_in_row_blocks
 from jax_ane.compiler.ops.leaves import INPUT, Kind
-from jax_ane.compiler.ops.moves import transpose
+from jax_ane.compiler.ops.moves import reshape, transpose
 from jax_ane.compiler.ops.products import MATMUL, Transposed
 from jax_ane.native import ROW_MULTIPLE
 
+_THIN_FACTOR = 4  # Transposing a result this many times smaller than `dy` costs less than writing `dy`.
 _FEWEST_TOKENS = 4 * ROW_MULTIPLE  # They become the last axis, which should not be short (C25).
 _SMALLEST_WEIGHT = 1 << 20  # Elements. The transpose of a smaller one stays on chip.
 
@@ -16,24 +20,54 @@ _SMALLEST_WEIGHT = 1 << 20  # Elements. The transpose of a smaller one stays on 
 def turn_products(graph: Graph) -> Graph:
     """Turns a product around where that spares the transpose of a large weight, as in dx and in a tied classifier.
 
-    matmul(dy, w.T)    ->    transpose(matmul(w, transpose(dy)))
+        matmul(dy, w.T)    ->    transpose(matmul(w, transpose(dy)))
+
+    If it can, everything else then reads `transpose(dy)` too, so that `dy` itself is never written to memory.
     """
-    readers = Counter(x.base for node in graph.nodes if not node.op.keeps_order for x in node.operands)
+    readers = graph.readers
+    turned = {x for x in graph.nodes if x.op is MATMUL and _spares_a_large_transpose(x, len(readers(x)))}
+    matrices = {x.base: x.shape for x in (node.operands[0] for node in turned) if x.base.op is not INPUT}
+    only_transposed = {x for x in matrices if all(_can_read_transposed(y, x, matrices[x]) for y in readers(x))}
+    turned.update(y for x in only_transposed for y in readers(x) if isinstance(y, Node))
+    flipped = lambda x: transpose(x, (1, 0))
 
-    def turned(node: Node, *operands: Node) -> Node | None:
-        if node.op is not MATMUL or node.attribute != Transposed(right=True) or len(node.shape) != 2:
+    def rewritten(node: Node, *operands: Node) -> Node | None:
+        if node not in turned:
             return None
-        x, w = operands
-        is_large_weight = w.base.op is INPUT and w.base.attribute.kind is Kind.WEIGHT and w.size >= _SMALLEST_WEIGHT
-        # Turned, the weight makes one trip through memory less, and `x` one more. The result takes a pass on chip,
-        # which is about twice as fast, or free if the result is on its way to memory for several readers.
-        extra = 0 if readers[node] > 1 else 0.6 * node.size
-        if not is_large_weight or x.shape[0] < _FEWEST_TOKENS or x.size + extra >= w.size:
-            return None
-        product = MATMUL(w, transpose(x, (1, 0)), attribute=Transposed())
-        return transpose(product.described_by(node.range_value), (1, 0))
+        x, y = operands
+        product = MATMUL(*((flipped(y), x) if node.attribute.left else (y, flipped(x))), attribute=Transposed())
+        return flipped(product.described_by(node.range_value))
 
-    return graph.rewrite(turned)
+    def moved(old: Output, new: Output) -> Output:
+        x = old.node.base
+        return new._replace(node=flipped(reshape(new.node, matrices[x]))) if x in only_transposed else new
+
+    return replace(graph, outputs=tuple(map(moved, graph.outputs, graph.rewrite(rewritten).outputs)))
+
+
+def _spares_a_large_transpose(node: Node, readers: int) -> bool:
+    if node.attribute != Transposed(right=True) or len(node.shape) != 2:
+        return False
+    x, w = node.operands
+    is_large_weight = w.base.op is INPUT and w.base.attribute.kind is Kind.WEIGHT and w.size >= _SMALLEST_WEIGHT
+    # Turned, the weight makes one trip through memory less, and `x` one more. The result takes a pass on chip,
+    # which is about twice as fast, or free if the result is on its way to memory for several readers.
+    extra = 0 if readers > 1 else 0.6 * node.size
+    # A wide `x` makes no more trips, since only its transpose is written. A narrow one could stay on chip in blocks.
+    extra += x.size if fits_in_row_blocks(x.shape) else 0
+    return is_large_weight and x.shape[0] >= _FEWEST_TOKENS and extra < w.size
+
+
+def _can_read_transposed(reader: Node | Output, x: Node, shape: Shape) -> bool:
+    """Whether it is an overflow check, another product `x @ w.T`, or the dW of an adapter, `thin.T @ x`."""
+    if isinstance(reader, Output):
+        return isinstance(reader.role, OverflowCheck)
+    if reader.op is not MATMUL or reader.attribute.left == reader.attribute.right:
+        return False
+    own, other = reader.operands[:: -1 if reader.attribute.left else 1]
+    # A dW sums over the tokens, and padding those would take three passes once they are the last axis.
+    is_cheap = reader.attribute.right or (_THIN_FACTOR * reader.size <= x.size and shape[0] % ROW_MULTIPLE == 0)
+    return own.base is x and own.shape == shape and other.base is not x and is_cheap
 
 
 def share_transposes(graph: Graph) -> Graph:

@@ -55,12 +55,8 @@ def scale(graph: Graph, flushes_subnormals: bool = True) -> Graph:
 def _check_after_rescaling(graph: Graph, scaler: Scaler) -> Graph:
     """Where a checked tensor is only rescaled, takes its peak from the copy, so that it can stay on chip."""
 
-    def readers(x: Node) -> list[Node | Output]:
-        users = graph.users[x]
-        return [y for user in users for y in (readers(user) if isinstance(user, Node) and user.base is x else [user])]
-
     def moved(check: Output) -> list[Output]:
-        others = [x for x in readers(check.node.base) if x is not check]
+        others = [x for x in graph.readers(check.node.base) if x is not check]
         if not isinstance(check.role, OverflowCheck) or len(others) != 1 or others[0] not in scaler.rescalings:
             return [check]
         before, after = scaler.rescalings[others[0]]

@@ -18,6 +18,8 @@ from jax_ane.compiler.passes.scale.scaler import SMALL_FACTOR, Scaled, Scaler, a
 from jax_ane.compiler.passes.scale.sums import enclosing_sum
 from jax_ane.native import plan
 
+_RELU_DENSITY = 0.25  # The rms of a ReLU's result over its operand's. In a trained network, most units are off.
+
 
 @apply.register
 def _input(_: growth.Measured, scaler: Scaler, node: Node) -> Scaled:
@@ -80,11 +82,20 @@ def _product(_: growth.Product, scaler: Scaler, node: Node, a: Scaled, b: Scaled
         return _times_small_weight(scaler, node, large, small)
     if not scaler.is_bounded(a) and not scaler.is_bounded(b):
         a, b = _detached(scaler, a), _detached(scaler, b)
-        if not scaler.is_controlled(a.exponent + b.exponent):
+        # The factors for each channel in a batch norm's gradient span more than one variable could serve.
+        is_for_each_channel = a.is_cotangent != b.is_cotangent and _is_vector(a if a.is_cotangent else b)
+        if is_for_each_channel or not scaler.is_controlled(a.exponent + b.exponent):
             # The new variable goes to the cotangent, if just one is, and otherwise to the smaller operand.
-            goes_to_b = b.is_cotangent if a.is_cotangent != b.is_cotangent else b.node.size < a.node.size
+            if a.is_cotangent != b.is_cotangent and not is_for_each_channel:
+                goes_to_b = b.is_cotangent
+            else:
+                goes_to_b = (b.node.size, b.is_cotangent) < (a.node.size, a.is_cotangent)
             a, b = (a, scaler.with_new_variable(b)) if goes_to_b else (scaler.with_new_variable(a), b)
     return _multiplied(scaler, like(node, a, b), a, b)
+
+
+def _is_vector(x: Scaled) -> bool:
+    return x.node.size > 1 and x.node.size == max(x.node.shape)
 
 
 def _times_power_of_two(scaler: Scaler, x: Scaled, factor: float) -> Scaled:
@@ -213,7 +224,10 @@ def _choice(kind: growth.Choice, scaler: Scaler, node: Node, *operands: Scaled) 
             return _clipped(scaler, node, operands[1 - limit], operands[limit])
     conditions, terms = operands[: kind.conditions], _aligned(scaler, node, operands[kind.conditions :])
     slack = max(map(scaler.slack, terms)) + (2 if conditions or kind.compares else 0)  # The peak may not be chosen.
-    return scaler.value(like(node, *conditions, *terms), terms[0].exponent, plan.Choice(), terms, slack=slack)
+    chosen, exponent = like(node, *conditions, *terms), terms[0].exponent
+    if node.op is MAXIMUM and len(nonzero := [x for x in terms if not is_zero(x.node)]) == 1:
+        return scaler.value(chosen, exponent, no_larger(density=_RELU_DENSITY), nonzero, slack=slack)
+    return scaler.value(chosen, exponent, plan.Choice(), terms, slack=slack)
 
 
 def _clipping_limit(node: Node) -> int | None:

@@ -19,7 +19,7 @@ _UNKNOWN = plan.Summed(stride=None, sum_is_bounded=False)
 
 
 def _contraction(length: int, correlation: float = 1, left: plan.Summed = _UNKNOWN) -> plan.Contraction:
-    return plan.Contraction(length=length, correlation=correlation, left=left, right=_UNKNOWN, coarseness=1)
+    return plan.Contraction(length=length, correlation=correlation, left=left, right=_UNKNOWN)
 
 
 def _for_scores(scaler: Scaler, node: Node, q: Scaled, k: Scaled) -> tuple[Scaled, Scaled]:
@@ -109,7 +109,7 @@ def _attention_gradient(_: growth.AttentionGradient, scaler: Scaler, node: Node,
     d_probabilities = scaler.value(stand_in, exponent, _contraction(v.node.shape[-1], correlation=2), [dy, v])
     d_scores = scaler.value(stand_in, exponent, plan.Product(), [probabilities, d_probabilities])
     scaler.attention_parts[key] = {
-        "dv": checked_product("dv", probabilities, dy, _contraction(rows, correlation=4)),
+        "dv": checked_product("dv", probabilities, dy, _contraction(rows, correlation=8)),
         "dk": checked_product("dk", d_scores, q, _contraction(rows, correlation=8)),
         "dq": checked_product("dq", d_scores, k, _contraction(keys, correlation=4)),
     }

@@ -30,9 +30,6 @@ _ACCUMULATOR_SPAN = 14
 # In a contraction of two activations, the cotangent is the one to be rescaled unless it is this many times larger.
 _COTANGENT_PREFERENCE = 3.5
 _SMALL_WEIGHT = 1 << 14  # Elements. A larger weight is never rescaled on the device, so that it can be baked.
-# An adapter's matrix is often far smaller than its base. Scaling their input up for its sake would make the base's
-# product overflow in the layers with huge activations, and each such call run twice.
-_ADAPTER_COARSENESS = 4
 
 # A chip that flushes subnormals drops every probability below 2**-14. Longer rows than this are scaled up first.
 _LONGEST_UNSCALED_ROW, _PROBABILITY_SCALE_UP = 256, Exponent(4)
@@ -60,8 +57,7 @@ def _contraction(_: growth.Contraction, scaler: Scaler, node: Node, a: Scaled, b
     is_thin = b.value in scaler.weights and a.value not in scaler.weights and THIN_FACTOR * a.node.size <= node.size
     if is_thin and enclosing_sum(scaler, node) and not a.is_as_staged:
         scaler.check(a)
-    coarseness = _ADAPTER_COARSENESS if _is_beside_its_base(scaler, node, b) else 1
-    rule = plan.Contraction(length=length, correlation=correlation, left=left, right=right, coarseness=coarseness)
+    rule = plan.Contraction(length=length, correlation=correlation, left=left, right=right)
     max_slack = max_contraction_slack(length)
 
     # If the result is larger than the operands, it is cheaper to check those, and to prove the result from their peaks.
@@ -100,9 +96,9 @@ def _contraction(_: growth.Contraction, scaler: Scaler, node: Node, a: Scaled, b
     return result
 
 
-def _is_beside_its_base(scaler: Scaler, node: Node, b: Scaled) -> bool:
-    """Whether it is an adapter's first product, which shares its input, and so its exponent, with a far wider one."""
-    if scaler.is_cotangent or node.op is not MATMUL or b.value not in scaler.weights:
+def _is_beside_its_base(scaler: Scaler, node: Node) -> bool:
+    """Whether it is an adapter's product with an input, or a cotangent, that a far wider product reads too."""
+    if node.op is not MATMUL or THIN_FACTOR * node.size > node.operands[0].size:
         return False
     products = (y for y in scaler.graph.users[node.operands[0]] if isinstance(y, Node) and y.op is MATMUL)
     return any(not y.attribute.left and y.size >= THIN_FACTOR * node.size for y in products)
@@ -179,10 +175,14 @@ def _with_a_variable(scaler: Scaler, node: Node, a: Scaled, b: Scaled) -> tuple[
     if not (x.has_own_variable and scaler.is_controlled(x.exponent)):
         if node.op is MATMUL and weight.node.size <= min(_SMALL_WEIGHT, x.node.size // 16):
             weight = scaler.with_new_variable(weight)
-        elif scaler.is_cotangent and SMALL_FACTOR * node.size > x.node.size and (total := enclosing_sum(scaler, node)):
-            x = _as_term_of(scaler, total, x, weight)
-        else:
-            x = scaler.with_shared_variable(x)
+            return (weight, x) if is_swapped else (x, weight)
+        is_term = scaler.is_cotangent and SMALL_FACTOR * node.size > x.node.size
+        total = enclosing_sum(scaler, node) if is_term else None
+        x = _as_term_of(scaler, total, x, weight) if total else scaler.with_shared_variable(x)
+    # An adapter's matrix is far smaller than its base. If their input were scaled up for its sake, the base's product
+    # would overflow in the layers with huge activations, and each such call run twice.
+    if not is_swapped and _is_beside_its_base(scaler, node):
+        weight = scaler.with_new_variable(weight)
     return (weight, x) if is_swapped else (x, weight)
 
 
