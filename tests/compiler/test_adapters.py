@@ -73,8 +73,8 @@ def with_adapters(shapes, size, adapter_size):
 
 def test_a_huge_activation_beside_a_small_adapter_needs_no_second_attempt():
     """As in one layer of SmolLM2, where a single unit fires for the first token and writes 20,000 to the stream."""
-    base, params = with_adapters({"gate": (D, 512), "up": (D, 512), "down": (512, D)}, 0.25, 2**-7)
-    x = X * np.float32(0.5)
+    base, params = with_adapters({"gate": (576, 1536), "up": (576, 1536), "down": (1536, 576)}, 0.2, 2**-7)
+    x = normal(T, 576) * np.float32(0.15)
     base["gate"][:, 0] = base["up"][:, 0] = 55 * x[0] / (x[0] @ x[0])
     base["down"][0, 0] = 6
     found, spent = spending(jax.jit(ane.kernel(gated(base))), params, x)
