@@ -5,11 +5,12 @@
     python benchmarks/waits.py generate --model llama-1b
 
 Each cell is a process of its own with empty caches, so it includes importing and loading. It gives seconds on the
-clock, and in brackets on all CPUs together. It needs the `oracles` and `test` extras. Unless it runs on a Mac, the
-device is the emulator.
+clock, and in brackets on all CPUs together. A run of ours ends only once it has checked its new weights, which takes as
+long as an update. It needs the `oracles` and `test` extras. Unless it runs on a Mac, the device is the emulator.
 """
 
 import argparse
+import json
 import os
 import pydoc_data.topics
 import resource
@@ -20,6 +21,7 @@ import time
 from pathlib import Path
 
 MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "Write a long story about a lighthouse."
+METRICS = "metrics.jsonl"  # Of a run. It says when the update was made.
 RESNET = Path(__file__).with_name("other_models.py")
 
 
@@ -61,7 +63,9 @@ def theirs(task: str, args: argparse.Namespace) -> None:
         model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear")).train()
         model(tokens, labels=tokens, use_cache=False).loss.backward()
         torch.optim.AdamW(p for p in model.parameters() if p.requires_grad).step()
+        updated = time.time()
         model.save_pretrained(args.out)
+        (args.out / METRICS).write_text(json.dumps({"time": updated}))
     elif task == "held-out loss":
         with torch.no_grad():
             model(tokens, labels=tokens, use_cache=False).loss.item()
@@ -103,13 +107,16 @@ def timed(arguments: list[str] | None) -> str:
     cpu_seconds = lambda: sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"JAX_ANE_CACHE_DIR": folder, "JAX_ENABLE_COMPILATION_CACHE": "false"}
-        began, cpu_began = time.perf_counter(), cpu_seconds()
+        began, cpu_began = time.time(), cpu_seconds()
         done = subprocess.run(
             [sys.executable, *arguments], input=PROMPT, cwd=folder, env=environment, capture_output=True, text=True
         )
+        ended = time.time()
+        updated = [json.loads(path.read_text())["time"] for path in Path(folder).glob(f"out/{METRICS}")]
     if done.returncode:
         sys.exit(f"{arguments} failed:\n{done.stderr}")
-    return f"{time.perf_counter() - began:.1f} ({cpu_seconds() - cpu_began:.1f})"
+    seconds = ", ends at ".join(f"{moment - began:.1f}" for moment in [*updated, ended])
+    return f"{seconds} ({cpu_seconds() - cpu_began:.1f})"
 
 
 def main() -> None:
