@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from jax_ane.cli import bench, chat, dashboard, doctor, evaluate, export, generate, preview, tokenize, train, tune
-from jax_ane.garbage import collecting_rarely
+from jax_ane.interpreter import run_tuned
 from jax_ane.terminal import heartbeat, notice
 from jax_ane.training import mlx_options
 
@@ -43,8 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not args.traceback:  # Where in our source a warning came from is of no use to the user.
             warnings.showwarning = lambda message, *_, **__: notice(str(message))
     try:
-        with heartbeat("working"), collecting_rarely():
-            _COMMANDS[args.command].run(args)
+        with heartbeat("working"):
+            run_tuned(lambda: _COMMANDS[args.command].run(args))
     except KeyboardInterrupt:
         notice("Interrupted.")
         return _INTERRUPTED_STATUS

@@ -5,7 +5,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from jax_ane.garbage import collecting_rarely
+from jax_ane.interpreter import run_tuned
 from jax_ane.training import run_folder, session
 from jax_ane.training.metrics import Record
 from jax_ane.training.request import OPTIONS, Request
@@ -41,8 +41,7 @@ def train(**options: Any) -> Run:
         saved, and a new process can resume it.
       KeyboardInterrupt: Ctrl-C or SIGTERM stopped the run. It is saved, and `resume=True` continues it.
     """
-    with collecting_rarely():
-        outcome = session.run(Request.of(**options))
+    outcome = run_tuned(lambda: session.run(Request.of(**options)))
     if outcome.interrupted:
         raise KeyboardInterrupt
     return Run(outcome.folder, run_folder.read_metrics(outcome.folder) if outcome.folder else [])

@@ -25,7 +25,7 @@ from jax_ane.compiler.jaxpr.mapping import map_function
 from jax_ane.compiler.jaxpr.primitives import define
 from jax_ane.compiler.placement.notices import FAULT, PlacementWarning, report_fault, warn_once
 from jax_ane.compiler.placement.partition import Request
-from jax_ane.compiler.placement.place import Placement, mark_returned, offload_parts
+from jax_ane.compiler.placement.place import Placement, mark_carried, mark_returned, offload_parts
 from jax_ane.transforms.calls.packed_product import packed_product_p, with_packed_products
 from jax_ane.transforms.derivatives import plain_jvp, with_symbolic_zeros
 from jax_ane.transforms.guard.guarded import with_guard
@@ -74,6 +74,7 @@ def _with_idioms(function: Function, name: str) -> Function:
 
 def _placement(function: Function, inputs: tuple[Dependence, ...], request: Request) -> Placement:
     placement = offload_parts(with_packed_products(function) if request.copies == 1 else function, inputs, request)
+    mark_carried(placement)
     mark_returned(placement)
     return placement
 

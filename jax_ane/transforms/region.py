@@ -22,7 +22,7 @@ from jax_ane.compiler.autodiff.derived import CALL, PULL, PUSH, Derivative, deri
 from jax_ane.compiler.autodiff.host_gradients import HostGradients
 from jax_ane.compiler.autodiff.kernel import Kernel, Region, differentiate, primal
 from jax_ane.compiler.ir.rates import rates_of
-from jax_ane.compiler.jax_internals import sharded_like
+from jax_ane.compiler.jax_internals import ad, sharded_like
 from jax_ane.compiler.jaxpr.bodies import nested_calls
 from jax_ane.compiler.jaxpr.flatten import library_function
 from jax_ane.compiler.jaxpr.function import Call, remember
@@ -101,6 +101,7 @@ def _batch(size: int, args: list[Any], mapped: tuple[bool, ...], region: Region)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], region: Region) -> tuple[list, list]:
+    tangents = [ad.instantiate_zeros(dot) if i in region.carried else dot for i, dot in enumerate(tangents)]
     perturbed = perturbed_among(primals, tangents)
     if region.weight_grads == "auto":
         region = balanced(region, perturbed, compiled, rates_of(native.device().chip))

@@ -88,12 +88,12 @@ def test_measured_rates_replace_the_published_ones(monkeypatch, tmp_path):
 # The engine's time and the whole update's, in ms on an M4. docs/performance.md has today's figures.
 LIMITS_MS = {
     "stories110m": (119, 182),
-    "smollm2-135m": (192, 220),
-    "qwen3-0.6b": (592, 640),
-    "llama-1b": (732, 786),
-    "llama-1b-long": (4186, 4505),
-    "llama-3b": (1726, 1866),
-    "llama-8b": (3508, 3722),
+    "smollm2-135m": (190, 218),
+    "qwen3-0.6b": (585, 633),
+    "llama-1b": (708, 762),
+    "llama-1b-long": (4120, 4435),
+    "llama-3b": (1678, 1815),
+    "llama-8b": (3420, 3635),
 }
 
 

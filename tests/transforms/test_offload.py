@@ -169,6 +169,28 @@ def test_a_deep_stack_releases_old_operands_and_changes_no_bit():
     np.testing.assert_array_equal(scheduled.compile()(weights, x), jax.jit(jax.grad(stack))(weights, x))
 
 
+@pytest.mark.parametrize("between", [lambda x: x, jax.lax.stop_gradient], ids=["connected", "apart"])
+def test_the_first_of_many_layers_shares_their_programs(between):
+    """Its input needs no gradient. But where no layer's does, none computes one."""
+
+    def loss(layers, x):
+        total = 0
+        for p in layers:
+            x = block(p, between(x))
+            total += jnp.mean(x**2)
+        return total
+
+    rng = np.random.default_rng(0)
+    draw = lambda *shape: rng.standard_normal(shape, np.float32) / 8
+    layers = [{"up": draw(64, 128), "down": draw(128, 64)} for _ in range(8)]
+    with_gains = lambda layers, x: loss([p | {"gain": 1.0} for p in layers], x)
+    x, gradient = draw(64, 64), lambda fn: jax.jit(jax.grad(fn))
+    forward, backward = ane.explain(gradient(ane.offload(with_gains)), layers, x).programs
+    assert forward.dispatches == backward.dispatches == 8
+    assert backward.ir.count("= matmul") == (1 if between is jax.lax.stop_gradient else 2)
+    assert_close(gradient(ane.offload(with_gains))(layers, x), gradient(with_gains)(layers, x))
+
+
 def test_explain_counts_what_a_call_does():
     fn = between(jnp.sin)
     args = Case(fn, BLOCK, X).arguments()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from jax_ane.compiler import jax_internals
-from jax_ane.compiler.autodiff.kernel import primal
+from jax_ane.compiler.autodiff.kernel import Region, primal
 from jax_ane.compiler.build_graph import require_support
 from jax_ane.compiler.idioms.recognize import rewrite_idioms
 from jax_ane.compiler.idioms.recurrences import Loop, rewrite_loops
@@ -27,6 +28,7 @@ from jax_ane.compiler.placement.profit import Profit
 from jax_ane.compiler.placement.tolerances import why_too_fine
 
 _LARGE_FLOP = 1e6  # A product this large goes to the device even if neither operand is an activation.
+_MANY_LAYERS = 8
 _MIXING = PRODUCTS | {"ane_kernel", "ane_normalize", "ane_softmax", "argmax", "argmin"}
 
 
@@ -110,6 +112,24 @@ def mark_returned(placement: Placement) -> None:
                 mark_returned(body)
         elif not _mixes(step):
             reached.update(step.operands)
+
+
+def mark_carried(placement: Placement) -> None:
+    """Sets `carried` for the layers of a deep model: the inputs that later layers get from earlier ones.
+
+    Over frozen embeddings the first layer needs no dx, and would have programs of its own. Compiling those takes longer
+    than computing its dx in a thousand updates.
+    """
+    alike: dict[Region, list[Dispatch]] = defaultdict(list)
+    for step in placement.steps:
+        if isinstance(step, Dispatch):
+            alike[step.region].append(step)
+    for region, layers in alike.items():
+        if len(layers) >= _MANY_LAYERS:
+            later = placement.function.downstream(layers[0].results, lambda call: call.op != "stop_gradient")
+            carried = frozenset(i for i, x in enumerate(layers[-1].operands) if x.is_float and x in later)
+            for layer in layers:
+                layer.region = replace(region, carried=carried)
 
 
 def _mixes(call: Call) -> bool:
