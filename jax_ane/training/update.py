@@ -97,7 +97,7 @@ class Update:
         self._figures = dpo.FIGURES if settings.objective == "dpo" else ()
         axes, figures = () if mesh is None else mesh.axis_names, len(self._figures)
 
-        def gradients(params: Params, donor: Params | None, micro_batches: Any, frozen: Any) -> Any:
+        def gradients(params: Params, _donated_grads: Params | None, micro_batches: Any, frozen: Any) -> Any:
             return summed_loss_and_grads(loss_sum, params, micro_batches, *frozen, axes=axes, figures=figures)
 
         if mesh is not None:

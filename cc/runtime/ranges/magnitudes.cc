@@ -78,7 +78,7 @@ struct Estimate : Operands {
 
 // The bound by each rule, from one of the two bounds of each operand.
 struct Bound : Operands {
-  double Size::* bound;
+  double Size::*bound;
 
   double operator()(const rule::Observed&) const { return 0; }
   double operator()(const rule::Fixed& x) const { return x.bound.value_or(kNoBound); }

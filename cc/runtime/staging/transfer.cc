@@ -116,10 +116,12 @@ struct Scale {
 
 double SkewOf(const Array& array, double rms) {
   constexpr double kUsualSkew = 2;  // The rms of normal numbers is 1.5 times their median magnitude.
-  if (array.shape.empty() || std::ranges::max(array.shape) != array.count()) return 1;
+  constexpr int64_t kMostChannels = 1 << 16;
+  const bool is_vector = !array.shape.empty() && std::ranges::max(array.shape) == array.count();
+  if (!is_vector || array.count() > kMostChannels) return 1;
   std::vector<float> scratch, sizes;
   for (float x : std::span(AsFloat32(array, 0, array.count(), scratch), array.count())) {
-    if (x != 0) sizes.push_back(std::abs(x));
+    if (std::abs(x) > 0) sizes.push_back(std::abs(x));
   }
   if (sizes.empty()) return 1;
   const auto median = sizes.begin() + sizes.size() / 2;

@@ -24,11 +24,10 @@ def turn_products(graph: Graph) -> Graph:
 
     If it can, everything else then reads `transpose(dy)` too, so that `dy` itself is never written to memory.
     """
-    readers = graph.readers
-    turned = {x for x in graph.nodes if x.op is MATMUL and _spares_a_large_transpose(x, len(readers(x)))}
+    turned = {x for x in graph.nodes if x.op is MATMUL and _spares_a_large_transpose(x, len(graph.readers(x)))}
     matrices = {x.base: x.shape for x in (node.operands[0] for node in turned) if x.base.op is not INPUT}
-    only_transposed = {x for x in matrices if all(_can_read_transposed(y, x, matrices[x]) for y in readers(x))}
-    turned.update(y for x in only_transposed for y in readers(x) if isinstance(y, Node))
+    only_transposed = {x for x in matrices if all(_can_read_transposed(y, x, matrices[x]) for y in graph.readers(x))}
+    turned.update(y for x in only_transposed for y in graph.readers(x) if isinstance(y, Node))
     flipped = lambda x: transpose(x, (1, 0))
 
     def rewritten(node: Node, *operands: Node) -> Node | None:
@@ -50,10 +49,10 @@ def _spares_a_large_transpose(node: Node, readers: int) -> bool:
         return False
     x, w = node.operands
     is_large_weight = w.base.op is INPUT and w.base.attribute.kind is Kind.WEIGHT and w.size >= _SMALLEST_WEIGHT
-    # Turned, the weight makes one trip through memory less, and `x` one more. The result takes a pass on chip,
-    # which is about twice as fast, or free if the result is on its way to memory for several readers.
+    # Turned, the weight makes one trip through memory less. The result takes a pass on chip, which is about twice as
+    # fast, or free if the result is on its way to memory for several readers.
     extra = 0 if readers > 1 else 0.6 * node.size
-    # A wide `x` makes no more trips, since only its transpose is written. A narrow one could stay on chip in blocks.
+    # A narrow `x` makes one trip more, since it could have stayed on chip in blocks. A wide one is written either way.
     extra += x.size if fits_in_row_blocks(x.shape) else 0
     return is_large_weight and x.shape[0] >= _FEWEST_TOKENS and extra < w.size
 

@@ -109,6 +109,7 @@ def _attention_gradient(_: growth.AttentionGradient, scaler: Scaler, node: Node,
     d_probabilities = scaler.value(stand_in, exponent, _contraction(v.node.shape[-1], correlation=2), [dy, v])
     d_scores = scaler.value(stand_in, exponent, plan.Product(), [probabilities, d_probabilities])
     scaler.attention_parts[key] = {
+        # A token that most others attend to collects all their cotangents.
         "dv": checked_product("dv", probabilities, dy, _contraction(rows, correlation=8)),
         "dk": checked_product("dk", d_scores, q, _contraction(rows, correlation=8)),
         "dq": checked_product("dq", d_scores, k, _contraction(keys, correlation=4)),

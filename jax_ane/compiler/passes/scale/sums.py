@@ -29,7 +29,7 @@ _LOG2_PEAK_OVER_RMS = 3  # Of a typical tensor.
 _ACCUMULATOR_SPAN = 14
 # In a contraction of two activations, the cotangent is the one to be rescaled unless it is this many times larger.
 _COTANGENT_PREFERENCE = 3.5
-_SMALL_WEIGHT = 1 << 14  # Elements. A larger weight is never rescaled on the device, so that it can be baked.
+_SMALL_WEIGHT = 1 << 14  # Elements. Other than an adapter's, no larger weight is rescaled, so that it can be baked.
 
 # A chip that flushes subnormals drops every probability below 2**-14. Longer rows than this are scaled up first.
 _LONGEST_UNSCALED_ROW, _PROBABILITY_SCALE_UP = 256, Exponent(4)
@@ -181,7 +181,7 @@ def _with_a_variable(scaler: Scaler, node: Node, a: Scaled, b: Scaled) -> tuple[
         x = _as_term_of(scaler, total, x, weight) if total else scaler.with_shared_variable(x)
     # An adapter's matrix is far smaller than its base. If their input were scaled up for its sake, the base's product
     # would overflow in the layers with huge activations, and each such call run twice.
-    if not is_swapped and _is_beside_its_base(scaler, node):
+    if not is_swapped and weight.node.size <= x.node.size and _is_beside_its_base(scaler, node):
         weight = scaler.with_new_variable(weight)
     return (weight, x) if is_swapped else (x, weight)
 
