@@ -91,7 +91,7 @@ def test_the_work_of_compiling_is_linear_in_depth():
         return len(ane.explain(gradient, *args).programs), gradient.lower(*args).compile().as_text().count(" add(")
 
     (programs, additions), (deep_programs, deep_additions) = counts(6), counts(12)
-    assert deep_programs == programs
+    assert (programs, deep_programs) == (3, 2)  # Of many layers, the first shares the programs of the others.
     assert deep_additions <= 2.4 * additions  # After XLA's fusion. The first and last layers have fewer.
 
 

@@ -19,7 +19,6 @@ _RUN_SEEDS, _SLOW_SEEDS, _TRACED_SEEDS = range(8), range(8, 16), range(16, 40)
 _KNOWN_FAILURES = {
     (621, False): "A finite difference inside a kernel fits no scaling. It gets its right result from the CPU.",
     (699, False): "A finite difference's gradient is 1.2% off, which is too little to be recomputed.",
-    (1000, False): "A second derivative needs a factor beyond float16. It gets its right result from the CPU.",
     (1168, False): "A finite difference's gradient is 1.3% off, which is too little to be recomputed.",
     (1398, False): "What follows a finite difference fits no scaling. It gets its right result from the CPU.",
 }
