@@ -11,6 +11,7 @@ _STACK_SLOTS = 1 << 15
 
 
 def run_tuned(function: Callable[[], Result]) -> Result:
+    """Calls `function` with rarer garbage collections, and with room for a deep stack of Python frames."""
     earlier = gc.get_threshold()
     gc.set_threshold(earlier[0] and max(earlier[0], _OBJECTS_BETWEEN_COLLECTIONS))  # Zero turns it off.
     try:

@@ -52,16 +52,16 @@ def step(
 
 @functools.partial(jax.jit, donate_argnames=("params", "mu", "nu"))
 def _step_of_part(
-    params: Params, mu: Params, nu: Params, grads: Params, count: jax.Array, *factors: ArrayLike
+    params: Params, mu: Params, nu: Params, grads: Params, count: jax.Array, lr: float, decay: float, scale: float
 ) -> tuple[Params, Params, Params, jax.Array]:
     before, _, *after = init(params)
     opt_state = (before, optax.ScaleByAdamState(count, mu, nu), *after)
-    updates, (_, adam, *_) = _adamw(*factors).update(grads, opt_state, params)
+    updates, (_, adam, *_) = _adamw(lr, decay, scale).update(grads, opt_state, params)
     return optax.apply_updates(params, updates), adam.mu, adam.nu, adam.count
 
 
 def _parts(tree: Params) -> list[Params]:
-    """Each layer, and then all else."""
+    """One pytree for each layer, and a last one for the weights outside the layers."""
     return [*tree.get("layers", ()), {name: value for name, value in tree.items() if name != "layers"}]
 
 

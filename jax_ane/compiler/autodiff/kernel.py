@@ -34,7 +34,7 @@ class Region:
     preferences: Preferences = DEFAULTS
     changing_lengths: frozenset[int] = frozenset()  # The sizes to pad before it runs. See transforms/lengths.py.
     is_returned: bool = False  # Whether its results go on to be the function's. See cc/runtime/checks/lines.h.
-    carried: frozenset[int] = frozenset()  # Inputs that get a gradient even unasked. See `place.mark_carried`.
+    carried: frozenset[int] = frozenset()  # Inputs to differentiate even at a zero tangent. See `mark_carried`.
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def in_column_blocks(program: Graph) -> Graph:
     new: dict[Node, Node] = {}
 
     def piece(x: Node, columns: Columns) -> Node:
-        """It is computed if nothing else needs `x`, and otherwise cut out."""
+        """Those columns of `x`: computed by themselves if nothing else reads `x`, and otherwise sliced from it."""
         if x.op is RESHAPE and x.base.shape[-1:] == x.shape[-1:]:
             return reshape(piece(x.base, columns), (*x.shape[:-1], columns[1]))
         if x in only_sliced or len(wide.get(x, ())) == 1:

@@ -44,4 +44,5 @@ def _gradient_of_the_gate(a: Node, b: Node, x: Node, slope: Node, cotangents: se
     gated, (dh, y) = GATED[slope.op.name.removesuffix("_slope")], (a, b) if a in cotangents else (b, a)
     if not dh.shape == y.shape == x.shape:
         return None
-    return dh / gated.inverse(x) * gated.slope_over_gate(x, 0.5) * y * 2  # A slope can exceed one, so it is halved.
+    # The derivative reaches 1.13, so `dh` times it could overflow. It is halved until `y` has been multiplied in.
+    return dh / gated.inverse(x) * gated.slope_over_gate(x, 0.5) * y * 2

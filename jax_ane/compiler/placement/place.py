@@ -115,10 +115,10 @@ def mark_returned(placement: Placement) -> None:
 
 
 def mark_carried(placement: Placement) -> None:
-    """Sets `carried` for the layers of a deep model: the inputs that later layers get from earlier ones.
+    """Sets `carried` for a region that a deep model repeats: the inputs that each layer gets from the one before.
 
-    Over frozen embeddings the first layer needs no dx, and would have programs of its own. Compiling those takes longer
-    than computing its dx in a thousand updates.
+    Over frozen embeddings, the first layer's input needs no gradient, so that layer would be compiled separately.
+    Computing that gradient anyway costs one layer's dx, and lets all layers share their programs.
     """
     alike: dict[Region, list[Dispatch]] = defaultdict(list)
     for step in placement.steps:

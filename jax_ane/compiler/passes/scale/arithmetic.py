@@ -82,7 +82,7 @@ def _product(_: growth.Product, scaler: Scaler, node: Node, a: Scaled, b: Scaled
         return _times_small_weight(scaler, node, large, small)
     if not scaler.is_bounded(a) and not scaler.is_bounded(b):
         a, b = _detached(scaler, a), _detached(scaler, b)
-        # The factors for each channel in a batch norm's gradient span more than one variable could serve.
+        # In a batch norm's gradient, the per-channel sums and factors differ too much in size to share one scale.
         is_for_each_channel = a.is_cotangent != b.is_cotangent and _is_vector(a if a.is_cotangent else b)
         if is_for_each_channel or not scaler.is_controlled(a.exponent + b.exponent):
             # The new variable goes to the cotangent, if just one is, and otherwise to the smaller operand.
