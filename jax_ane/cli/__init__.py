@@ -6,7 +6,6 @@ inside `run`, so that help is instant.
 
 import argparse
 import importlib.metadata
-import os
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -38,10 +37,8 @@ _INTERRUPTED_STATUS = 130  # 128 + SIGINT, as shells report it
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns the process's exit status."""
     args = _parser().parse_args(argv)
-    if argv is None:  # Run as a program, we need only transformers' tokenizers, so keep it from importing PyTorch.
-        os.environ.update(USE_TORCH="0", TRANSFORMERS_NO_ADVISORY_WARNINGS="1")
-        if not args.traceback:  # Where in our source a warning came from is of no use to the user.
-            warnings.showwarning = lambda message, *_, **__: notice(str(message))
+    if argv is None and not args.traceback:  # Run as a program. Where a warning came from is of no use to the user.
+        warnings.showwarning = lambda message, *_, **__: notice(str(message))
     try:
         with heartbeat("working"):
             run_tuned(lambda: _COMMANDS[args.command].run(args))

@@ -14,8 +14,7 @@ from jax_ane.data import parallel, preferences, records, replies, schemas, text
 from jax_ane.data.datasets import ROW, Examples
 from jax_ane.data.rules import DataRules
 from jax_ane.data.tally import Tally
-from jax_ane.models import Tokenizer
-from jax_ane.models.tokenizers import templates
+from jax_ane.models import Tokenizer, transformers_client
 
 _T = TypeVar("_T")
 
@@ -56,7 +55,7 @@ def read(
                 position, counted_tokens = position + len(ids), counted_tokens + count
             if max_tokens is not None and counted_tokens >= max_tokens:
                 break
-        templates.release(keep=1)
+        transformers_client.release(keep=1)
         census = tally.census(paths, seq_len, has_rows=bool(rows))
         stored_rows, lengths = np.frombuffer(rows, ROW), np.array(tally.lengths)
         return Examples(mapped(ids_file, "<u4"), mapped(counted_file, bool), stored_rows, lengths, census)

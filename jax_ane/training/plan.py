@@ -10,7 +10,7 @@ from jax_ane.data import tokenizer_choice
 from jax_ane.data.corpus import Corpus, Reader, Sources, require_length
 from jax_ane.data.sources import HELP_TOPICS
 from jax_ane.data.updates import Updates
-from jax_ane.models import Tokenizer, lora
+from jax_ane.models import Tokenizer, lora, transformers_client
 from jax_ane.models.formats import sources
 from jax_ane.models.formats.storage import Layout
 from jax_ane.terminal import notice
@@ -45,6 +45,8 @@ class Plan:
 
 def plan_new_run(request: Request) -> Plan:
     model, given = _model(request), _locate_data(request)
+    if model not in models.PRESETS:
+        transformers_client.prepare()  # For the tokenizer. It starts while the model is looked up.
     config, is_random = architecture(model), model in models.PRESETS or request.scratch
     if is_random and request.adapter is not None:
         raise ValueError(

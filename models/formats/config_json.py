@@ -1,11 +1,10 @@
 """Hugging Face's config.json as a `Config`, and back."""
 
-import copy
 import dataclasses
 import warnings
 from typing import Any
 
-from jax_ane.models import lazy_transformers
+from jax_ane.models import transformers_client
 from jax_ane.models.config import MAX_LAYERS, Config, Count, Positive
 from jax_ane.models.formats import mlx_quantized
 from jax_ane.models.formats.architectures import ARCHITECTURES, MULTIMODAL, activation_name, read_activation
@@ -59,7 +58,7 @@ def read(contents: Json) -> Config:
         raise ValueError(f"it calls for {layers:,} layers, and the limit is {MAX_LAYERS:,}.")
     try:
         fields = _read_fields(kind, entries)
-    except KeyError as absent:  # Most files are complete, and so load without importing transformers.
+    except KeyError as absent:  # Most files are complete, and so load without transformers.
         fields = _read_fields(kind, _with_defaults(kind, given, absent))
     config = Config(**fields, model_type=model_type, quantized_bits=bits)
     for index in range(config.n_layers - config.shared_kv_layers, config.n_layers):
@@ -87,11 +86,10 @@ def _with_defaults(kind: str, given: Json, absent: KeyError) -> Entries:
     """Returns the `given` entries as transformers completes them. If it cannot, raises `absent`."""
     # Its default token ids may lie outside a small vocabulary, which it would complain of. We read none from here.
     no_ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
-    with lazy_transformers.imported() as transformers:
-        try:
-            return Entries(transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(given) | no_ids).to_dict())
-        except Exception as error:  # Its validators share no base class.
-            raise absent from error
+    try:
+        return Entries(transformers_client.call("complete_config", model_type=kind, entries=given | no_ids))
+    except transformers_client.Failed as error:
+        raise absent from error
 
 
 def write(config: Config) -> Json:

@@ -1,30 +1,20 @@
-"""Runs chat templates, with transformers, in helper processes whose time and memory are bounded.
+"""Runs chat templates, with transformers, within limits on their time and memory.
 
 A template is a program that came with a model. Jinja's sandbox keeps it from the machine, but not from looping for
-ever or from filling the memory in one expression, and neither can be interrupted inside a process. Each thread that
-renders takes a helper to itself, so threads also render in parallel.
+ever or from filling the memory in one expression. Only ending its process can interrupt those.
 """
 
-import atexit
-import collections
-import contextlib
 import datetime
 import json
 import re
-import select
-import signal
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
+from jax_ane.models import transformers_client
 
 _MOST_SECONDS = 3.0  # of CPU time for one chat, and as much again for each MiB of its text
 _MOST_BYTES = 2**30
 _MOST_ADDED_CHARS = 2**22
-_POLL_SECONDS = 0.02
 
 _DATE_CODE = re.compile(r"%-?[a-zA-Z]")
 # Put before a template, this makes `strftime_now` print a fixed date. It is a macro because a template's variables must
@@ -55,58 +45,6 @@ class RunawayTemplate(ValueError):
         )
 
 
-class _Helper:
-    def __init__(self) -> None:
-        program = Path(__file__).with_name("template_server.py")
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", program, str(_MOST_SECONDS), str(_MOST_ADDED_CHARS)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is not for it. It ends when its input does.
-        )
-
-    def ask(self, request: str) -> dict[str, Any]:
-        process = self._process
-        assert process.stdin and process.stdout
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(request.encode() + b"\n")
-            process.stdin.flush()
-        # macOS enforces no limit on a process's memory, so we watch it.
-        while not select.select([process.stdout], [], [], _POLL_SECONDS)[0]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if psutil.Process(process.pid).memory_info().rss > _MOST_BYTES:
-                    raise RunawayTemplate(f"takes over {_MOST_BYTES >> 30} GiB of memory")
-        if line := process.stdout.readline():
-            return json.loads(line)
-        if process.wait() == -signal.SIGPROF:
-            raise RunawayTemplate(f"runs for over {_MOST_SECONDS:g} seconds on one chat")
-        raise RuntimeError(f"The process that runs the chat template has ended with status {process.returncode}.")
-
-    def close(self) -> None:
-        with contextlib.suppress(BrokenPipeError), self._process:
-            self._process.kill()
-
-
-_idle: collections.deque[_Helper] = collections.deque()
-
-
-def prepare() -> None:
-    """Starts a helper ahead of its first use, unless there is one. It takes a second to import transformers."""
-    if not _idle:
-        _idle.append(_Helper())
-
-
-def release(keep: int = 0) -> None:
-    """Ends all idle helpers but `keep`."""
-    with contextlib.suppress(IndexError):  # Another thread has taken the last one.
-        while len(_idle) > keep:
-            _idle.pop().close()
-
-
-atexit.register(release)
-
-
 def prints_date(template: str) -> bool:
     return "strftime_now" in template
 
@@ -128,21 +66,16 @@ def render(jobs: Sequence[Job], date: datetime.datetime | None) -> list[list[str
         return []
     sources = list(dict.fromkeys(job.template for job in jobs))  # Each is sent once, and the jobs give its number.
     numbered = [(sources.index(template), *rest) for template, *rest in jobs]
-    plain = lambda value: dict(value) if isinstance(value, Mapping) else str(value)
-    request = json.dumps([[_with_fixed_date(source, date) for source in sources], numbered], default=plain)
-
+    templates = [_with_fixed_date(source, date) for source in sources]
+    chars = len(transformers_client.as_json([templates, numbered]))
+    limits = {"most_seconds": _MOST_SECONDS * (1 + chars / 2**20), "most_chars": _MOST_ADDED_CHARS + 8 * chars}
     try:
-        helper = _idle.pop()
-    except IndexError:
-        helper = _Helper()
-    try:
-        answer = helper.ask(request)
-    except BaseException:
-        helper.close()
-        raise
-    _idle.append(helper)
-    if "too_large" in answer:
-        raise RunawayTemplate(f"builds a text of over {_MOST_ADDED_CHARS:,} characters")
-    if "error" in answer:
-        raise ValueError(f"The model's chat template failed: {answer['error']}")
-    return answer["texts"]
+        return transformers_client.call("render_chats", _MOST_BYTES, templates=templates, jobs=numbered, **limits)
+    except transformers_client.Failed as error:
+        raise ValueError(f"The model's chat template failed: {error}") from None
+    except transformers_client.TooMuchMemory:
+        raise RunawayTemplate(f"takes over {_MOST_BYTES >> 30} GiB of memory") from None
+    except MemoryError:
+        raise RunawayTemplate(f"builds a text of over {_MOST_ADDED_CHARS:,} characters") from None
+    except TimeoutError:
+        raise RunawayTemplate(f"runs for over {_MOST_SECONDS:g} seconds on one chat") from None

@@ -16,6 +16,7 @@ from typing import Any
 
 import tokenizers
 
+from jax_ane.models import transformers_client
 from jax_ane.models.files import Source, read_json, reading, write_json
 from jax_ane.models.tokenizers import auto_tokenizer, chat, templates
 
@@ -66,7 +67,7 @@ class Tokenizer:
         generation: dict[str, Any],
         llama2c_bytes: bytes | None = None,
         *,
-        auto: Any = None,
+        auto: auto_tokenizer.Auto | None = None,
         other_files: Mapping[str, bytes] | None = None,
     ) -> None:
         """Takes the contents of tokenizer.json, tokenizer_config.json and generation_config.json.
@@ -75,8 +76,8 @@ class Tokenizer:
         `other_files` has the contents of those that lay beside them, by name, for `save`.
         """
         self._spec, self._settings, self._generation, self._auto = _spec_text(spec), settings, generation, auto
-        self._backend = _compile(self._spec) if auto is None else auto.backend_tokenizer
-        self._special_tokens = _named_tokens(settings if auto is None else auto.special_tokens_map)
+        self._backend = _compile(self._spec) if auto is None else auto.backend
+        self._special_tokens = _named_tokens(settings if auto is None else auto.special_tokens)
         self._templates = chat.named_templates(settings.get("chat_template"))
         self._listed_ends = _id_list(generation.get("eos_token_id"))
         self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
@@ -273,7 +274,7 @@ class Tokenizer:
         """Writes the files that `load_tokenizer` and transformers read into the existing `folder`."""
         folder = Path(folder)
         # AutoTokenizer may have chosen its class by the model's name or type. `folder` has neither, so it is recorded.
-        chosen = _GENERIC_CLASS if self._auto is None else type(self._auto).__name__
+        chosen = _GENERIC_CLASS if self._auto is None else self._auto.class_name
         named = {"tokenizer_class": _GENERIC_CLASS if chosen == "TokenizersBackend" else chosen}
         _write(folder, self._spec, self._settings | named)
         ends = self.end_ids
@@ -332,11 +333,10 @@ def read(path: Path, source: str = "") -> Tokenizer:
     def beside(name: str) -> dict[str, Any]:
         return read_json(path.with_name(name)) if path.with_name(name).is_file() else {}
 
-    spec, model = read_json(path), beside(_MODEL_FILE)
     settings = beside(_SPECIAL_TOKENS_FILE) | beside(_SETTINGS_FILE) | _template_files(path.parent)
     if settings.get("chat_template"):
-        templates.prepare()
-    generation = beside(_GENERATION_FILE)
+        transformers_client.prepare()
+    spec, model, generation = read_json(path), beside(_MODEL_FILE), beside(_GENERATION_FILE)
     original = path.with_name(LLAMA2C_FILE).read_bytes() if path.with_name(LLAMA2C_FILE).is_file() else None
     patterns = (*_OTHER_FORMS, _SPECIAL_TOKENS_FILE, _TEMPLATE_FILE, _OTHER_TEMPLATES)
     others = {

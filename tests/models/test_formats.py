@@ -5,7 +5,6 @@ import errno
 import json
 import os
 import struct
-import sys
 
 import huggingface_hub
 import jax
@@ -15,7 +14,7 @@ import pytest
 import safetensors.numpy
 
 from jax_ane import models
-from jax_ane.models import files
+from jax_ane.models import files, transformers_client
 
 SMALL = models.Config(vocab_size=20, dim=24, hidden_dim=40, n_layers=2, n_heads=6, n_kv_heads=2, head_dim=4)
 
@@ -136,7 +135,7 @@ def test_overwriting_keeps_the_old_file_until_the_new_is_whole_and_clears_leftov
 
 
 def test_a_complete_config_loads_without_transformers(folder, monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.delattr(transformers_client, "call")
     contents = json.loads((folder / "config.json").read_text())
     del contents["head_dim"]  # Llamas from before 2024 lack it.
     (folder / "config.json").write_text(json.dumps(contents))

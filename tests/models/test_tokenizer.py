@@ -1,11 +1,13 @@
 import json
 import struct
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jax_ane import models
+from jax_ane.models import transformers_client
 from jax_ane.models.tokenizers import templates
 
 WORDS = ["ab", " a", "bc", " ab", "abc", "é", " é", " ", "a", "b", "c"]
@@ -140,7 +142,7 @@ def test_a_runaway_template_is_stopped_and_named(monkeypatch):
             _ = with_template(template).stop_ids  # Plain `generate` needs these.
 
     loop = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
-    templates.release()
+    transformers_client.release()
     with monkeypatch.context() as patch:
         patch.setattr(templates, "_MOST_SECONDS", 0.2)
         assert_stopped(loop, "runs for over")
@@ -154,3 +156,17 @@ def test_template_variables_are_saved_and_can_be_overridden(tmp_path):
     tokenizer = models.byte_tokenizer().with_chat_template("{{ a }}{{ b }}")
     tokenizer.with_template_variables({"a": 1, "b": 2}).save(tmp_path)
     assert models.load_tokenizer(tmp_path).render_chat([], variables={"b": 3}) == "13"
+
+
+@pytest.mark.slow
+def test_a_published_tokenizer_loads_without_transformers_in_this_process(tmp_path, monkeypatch):
+    """There, transformers would import PyTorch."""
+    models.byte_tokenizer().save(tmp_path)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    tokenizer = models.load_tokenizer(tmp_path)
+    assert tokenizer.encode("a<end>") == [97, 256] and tokenizer.eos_id == 256, "transformers has added the token"
+
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings | {"split_special_tokens": True}))
+    assert models.load_tokenizer(tmp_path).encode("a<end>") == list(b"a<end>")
