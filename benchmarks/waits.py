@@ -5,8 +5,8 @@
     python benchmarks/waits.py generate --model llama-1b
 
 Each cell is a process of its own with empty caches, so it includes importing and loading. It gives seconds on the
-clock, and in brackets on all CPUs together. A run of ours ends only once it has checked its new weights, which takes as
-long as an update. It needs the `oracles` and `test` extras. Unless it runs on a Mac, the device is the emulator.
+clock, and in brackets on all CPUs together. A run of ours ends only once it has scored and checked its new weights.
+It needs the `oracles` and `test` extras. Unless it runs on a Mac, the device is the emulator.
 """
 
 import argparse
@@ -22,6 +22,8 @@ from pathlib import Path
 
 MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "Write a long story about a lighthouse."
 METRICS = "metrics.jsonl"  # Of a run. It says when the update was made.
+# What is scored before the first update. A run's default is 2,048 tokens.
+HELD_OUT_ROWS = {"first update": 0, "first update, after a held-out loss": 2}
 RESNET = Path(__file__).with_name("other_models.py")
 
 
@@ -32,8 +34,9 @@ def ours(task: str, args: argparse.Namespace) -> None:
     import jax_ane as ane
     from jax_ane import models
 
-    if task == "first update":
-        options = {"lora": 8, "batch": 1, "seq_len": args.tokens, "steps": 1, "eval_tokens": 0, "sample_tokens": 0}
+    if task in HELD_OUT_ROWS:
+        options = {"lora": 8, "batch": 1, "seq_len": args.tokens, "steps": 1, "sample_tokens": 0}
+        options["eval_tokens"] = HELD_OUT_ROWS[task] * args.tokens
         ane.train(model=args.model, data=args.work / "text.txt", out=args.out, **options)
         return
     bits = {"audit": None, "export": None, "generate, 4 bits": 4}.get(task, 16)
@@ -57,10 +60,13 @@ def theirs(task: str, args: argparse.Namespace) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     tokens = torch.arange(args.tokens)[None] % model.config.vocab_size
-    if task == "first update":
+    if task in HELD_OUT_ROWS:
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear")).train()
+        with torch.no_grad():
+            for _ in range(HELD_OUT_ROWS[task]):
+                model(tokens, labels=tokens, use_cache=False).loss.item()
         model(tokens, labels=tokens, use_cache=False).loss.backward()
         torch.optim.AdamW(p for p in model.parameters() if p.requires_grad).step()
         updated = time.time()
@@ -80,9 +86,12 @@ def table(args: argparse.Namespace) -> dict[str, list[list[str] | None]]:
     """For each task, the arguments to Python that do it through the command, the library and another library."""
     model, text, out = ["--model", args.model], ["--data", f"{args.work}/text.txt"], ["--out", "out"]
     length, new = ["--seq-len", str(args.tokens)], ["--max-tokens", str(args.new_tokens)]
-    one_update = ["--lora", "8", "--batch", "1", "--steps", "1", "--eval-tokens", "0", "--sample-tokens", "0"]
+    one_update = ["--lora", "8", "--batch", "1", "--steps", "1", "--sample-tokens", "0", *out]
     commands = {
-        "first update": ["train", *text, *length, *one_update, *out],
+        **{
+            task: ["train", *text, *length, *one_update, "--eval-tokens", str(rows * args.tokens)]
+            for task, rows in HELD_OUT_ROWS.items()
+        },
         "held-out loss": ["eval", *text, *length, "--batch", "1", "--max-tokens", str(args.tokens)],
         "generate": ["generate", "--prompt", PROMPT, *new],
         "chat": ["chat", *new],
@@ -96,7 +105,7 @@ def table(args: argparse.Namespace) -> dict[str, list[list[str] | None]]:
             None if task == "chat" else inside(ours, task),
             None if task in ("generate, 4 bits", "audit") else inside(theirs, task),
         ]
-        for task in ("load", "first update", "held-out loss", "generate", "generate, 4 bits", "chat", "export", "audit")
+        for task in ("load", *HELD_OUT_ROWS, "held-out loss", "generate", "generate, 4 bits", "chat", "export", "audit")
     }
     return rows | {"ResNet-18, 4 updates": [None, *([str(RESNET), "steps", *flag] for flag in ([], ["--plain"]))]}
 

@@ -115,9 +115,10 @@ class Update:
         An update whose loss or gradient is not finite changes only the counts. With `applies=False` it changes nothing,
         which scores the micro-batches without compiling anything new.
         """
+        lr = float(self._schedule(state.step))
         sums, grads = self.gradients(state.params, state.grads, micro_batches, frozen)
         state = state._replace(grads=None if state.grads is None else grads)
-        lr, norm = float(self._schedule(state.step)), optimizer.norm(grads)
+        norm = optimizer.norm(grads)
         total, count, *others = map(float, sums)
         count = count or math.nan
         metrics = {"loss": total / count, "grad_norm": norm / count, "lr": lr}

@@ -2,8 +2,10 @@
 
 import dataclasses
 import hashlib
+import threading
 import warnings
 from collections.abc import Iterable
+from concurrent.futures import Future
 from pathlib import Path
 
 from jax_ane.models.files import clone_or_copy, creating, reading, typed
@@ -23,6 +25,8 @@ class Manifest:
 class Originals:
     """A model's files. Make this before reading the weights, so that `copy_into` can tell if a file changed since.
 
+    Their checksums are computed meanwhile, in a thread.
+
     Args:
       source: the model's folder, or its one file.
       files: those in or beside `source`.
@@ -33,16 +37,25 @@ class Originals:
         self._root, self._source = (source, ".") if source.is_dir() else (source.parent, source.name)
         self._files = {path.relative_to(self._root).as_posix(): path for path in files} | (shared or {})
         self._states = {name: _file_state(path) for name, path in self._files.items()}
+        self._checksums: Future[dict[str, str]] = Future()
+        threading.Thread(
+            target=self._compute_checksums, daemon=True
+        ).start()  # An error or Ctrl-C need not wait for it.
+
+    def _compute_checksums(self) -> None:
+        try:
+            self._checksums.set_result({name: _sha256(path) for name, path in self._files.items()})
+        except Exception as error:
+            self._checksums.set_exception(error)
 
     def copy_into(self, run: Path) -> Manifest:
         """Puts them into the run's folder, and returns their checksums for `write_manifest`."""
-        checksums, copied_bytes = {}, 0
+        checksums, copied_bytes = self._checksums.result(), 0
         with creating(run / FOLDER) as partial:
             for name, original in self._files.items():
                 (target := partial / name).parent.mkdir(parents=True, exist_ok=True)
                 if not clone_or_copy(original, target):
                     copied_bytes += target.stat().st_size
-                checksums[name] = _sha256(target)
                 if _file_state(original) != self._states[name]:
                     raise ValueError(f"{original} has changed since its weights were read. Start the run again.")
         if copied_bytes:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from operator import mul
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jax_ane.compiler.jaxpr.adapters import Adapter, adapters, is_low_rank, max_rank
@@ -62,6 +63,7 @@ def _groups(found: list[Adapter]) -> Iterator[list[Adapter]]:
     yield group
 
 
+@jax.jit  # Traced once for all layers.
 def _joined(x: Any, *matrices: Any) -> list[Any]:
     """Takes `a1, b1, a2, b2` and so on, and gives each adapter's result."""
     a = jnp.concatenate(matrices[::2], 1)
