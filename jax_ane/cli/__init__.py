@@ -6,10 +6,12 @@ inside `run`, so that help is instant.
 
 import argparse
 import importlib.metadata
+import os
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from jax_ane import transformers_client
 from jax_ane.cli import bench, chat, dashboard, doctor, evaluate, export, generate, preview, tokenize, train, tune
 from jax_ane.interpreter import run_tuned
 from jax_ane.terminal import heartbeat, notice
@@ -39,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     if argv is None and not args.traceback:  # Run as a program. Where a warning came from is of no use to the user.
         warnings.showwarning = lambda message, *_, **__: notice(str(message))
+    if (model := getattr(args, "model", None)) and ("/" in model or os.path.exists(model)):  # So it is no preset.
+        transformers_client.prepare()  # For its tokenizer. This starts while JAX is imported.
     try:
         with heartbeat("working"):
             run_tuned(lambda: _COMMANDS[args.command].run(args))

@@ -10,11 +10,12 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from jax_ane import transformers_client
 from jax_ane.data import parallel, preferences, records, replies, schemas, text
 from jax_ane.data.datasets import ROW, Examples
 from jax_ane.data.rules import DataRules
 from jax_ane.data.tally import Tally
-from jax_ane.models import Tokenizer, transformers_client
+from jax_ane.models import Tokenizer
 
 _T = TypeVar("_T")
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from jax_ane import models
+from jax_ane import models, transformers_client
 from jax_ane.data import tokenizer_choice
 from jax_ane.data.corpus import Corpus, Reader, Sources, require_length
 from jax_ane.data.sources import HELP_TOPICS
 from jax_ane.data.updates import Updates
-from jax_ane.models import Tokenizer, lora, transformers_client
+from jax_ane.models import Tokenizer, lora
 from jax_ane.models.formats import sources
 from jax_ane.models.formats.storage import Layout
 from jax_ane.terminal import notice

@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from typing import Any
 
-from jax_ane.models import transformers_client
+from jax_ane import transformers_client
 from jax_ane.models.config import MAX_LAYERS, Config, Count, Positive
 from jax_ane.models.formats import mlx_quantized
 from jax_ane.models.formats.architectures import ARCHITECTURES, MULTIMODAL, activation_name, read_activation

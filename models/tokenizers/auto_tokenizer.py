@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from jax_ane.models import transformers_client
+from jax_ane import transformers_client
 
 
 class Auto(NamedTuple):

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax_ane.models import transformers_client
+from jax_ane import transformers_client
 
 _MOST_SECONDS = 3.0  # of CPU time for one chat, and as much again for each MiB of its text
 _MOST_BYTES = 2**30

@@ -16,7 +16,7 @@ from typing import Any
 
 import tokenizers
 
-from jax_ane.models import transformers_client
+from jax_ane import transformers_client
 from jax_ane.models.files import Source, read_json, reading, write_json
 from jax_ane.models.tokenizers import auto_tokenizer, chat, templates
 

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from jax_ane import models
-from jax_ane.models import files, transformers_client
+from jax_ane import models, transformers_client
+from jax_ane.models import files
 
 SMALL = models.Config(vocab_size=20, dim=24, hidden_dim=40, n_layers=2, n_heads=6, n_kv_heads=2, head_dim=4)
 

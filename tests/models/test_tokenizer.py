@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jax_ane import models
-from jax_ane.models import transformers_client
+from jax_ane import models, transformers_client
 from jax_ane.models.tokenizers import templates
 
 WORDS = ["ab", " a", "bc", " ab", "abc", "é", " é", " ", "a", "b", "c"]

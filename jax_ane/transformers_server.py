@@ -56,6 +56,7 @@ def render_chats(
 def main() -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would spend seconds on importing it.
+    import transformers.models.auto.tokenization_auto  # It is slow to import, so do that ahead of the first request.
     import transformers.utils.chat_template_utils
 
     functions: Json = {function.__name__: function for function in (complete_config, correct_tokenizer, render_chats)}
