@@ -10,7 +10,8 @@ from jax_ane.models.config import Config
 
 LONGEST_IN_ONE_KERNEL = 1536  # Tokens. In a longer sequence, each span is dispatched by itself.
 
-_QUERIES = 512  # In a span.
+_LONGEST_IN_HALVES = 2048  # Tokens. Fewer spans are faster, but beyond this their programs would be too large.
+_QUERIES = 512  # In a span of a longer sequence.
 _MOST_SHAPES = 8  # Each number of keys compiles its own programs, so that number is rounded up to one of so many.
 
 
@@ -21,8 +22,14 @@ class Span(NamedTuple):
     keys: range
 
 
+def _queries_in_a_span(length: int) -> int:
+    if length <= LONGEST_IN_ONE_KERNEL:
+        return length
+    return 32 * math.ceil(length / 64) if length <= _LONGEST_IN_HALVES else _QUERIES  # The engine pads rows to 32.
+
+
 def spans(config: Config, length: int) -> list[Span]:
-    block = length if length <= LONGEST_IN_ONE_KERNEL else _QUERIES
+    block = _queries_in_a_span(length)
     most_keys = min(length, block + (config.sliding_window or length) - 1)
     key_multiple = block * math.ceil(most_keys / block / _MOST_SHAPES)
 

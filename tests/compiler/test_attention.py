@@ -106,6 +106,16 @@ def test_each_mask(mask):
     check(layer(repeated, mask))
 
 
+@pytest.mark.parametrize("mask", slow_but(["none", "packed", "window", "hidden rows"], "window"))
+def test_many_keys_are_taken_a_tile_at_a_time(mask, monkeypatch):
+    monkeypatch.setattr(attention_blocks, "_MOST_UNTILED_KEYS", 64)
+    monkeypatch.setattr(attention_blocks, "_KEYS_IN_A_TILE", 64)
+    fn = layer(lambda q, k, v, hide: repeated(q * 0.75, k, v, hide), mask)  # Compiled kernels are remembered.
+    check(fn)
+    backward = ane.explain(value_and_gradients(ane.kernel(fn)), W, X).programs[-1]
+    assert max(map(int, re.findall(r"(\d+)\] = exp", backward.ir))) == 64 < T
+
+
 LAYOUTS = {
     "one key head": one_key_head,
     "capped": capped,

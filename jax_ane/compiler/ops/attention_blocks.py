@@ -6,8 +6,9 @@ the mask's band lets its queries see. Nodes are made in the order in which they 
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 from typing import NamedTuple
 
 from jax_ane.compiler.ir.bands import Band
@@ -26,6 +27,9 @@ from jax_ane.native import ROW_MULTIPLE
 # The elements that a block may keep in the 2 MiB on chip. The rest is left to small tensors from elsewhere.
 ROOM = 896 * 1024
 _MOST_QUERIES = 256  # Of a block under a band. With more, too many of its scores would lie outside the band.
+# Each block adds a term to dk and dv for all its keys, and reads them from DRAM. With many keys and so few queries, that
+# costs more than its scores. So beyond this many keys, the backward pass takes them a tile at a time.
+_MOST_UNTILED_KEYS, _KEYS_IN_A_TILE = 1024, 512
 _MOST_BLOCKS, _MOST_STRIPS = 1024, 256  # Beyond these, blocks grow instead, so that the program does not.
 
 
@@ -94,13 +98,15 @@ class _Blocks:
     def __init__(self, attention: Attention, q: Node, k: Node, visible: Node | None, phase: Phase) -> None:
         self.attention, self.phase = attention, phase
         self.batch, self.queries, self.heads, self.group, _ = q.shape
+        is_tiled = phase == Phase.BACKWARD and k.shape[1] > _MOST_UNTILED_KEYS
+        self._tile_keys = _KEYS_IN_A_TILE if is_tiled else k.shape[1]
 
         def size(strip: Strip, following: Strip | None = None) -> int:
             """For one key/value head. Two arrays of scores are alive at a time, and two of the size of the queries.
 
             Where the keys change, so are the sums for dk and dv, which are then cut in two.
             """
-            keys, width = len(strip.keys), k.shape[3]
+            keys, width = min(len(strip.keys), self._tile_keys), k.shape[3]
             has_sums = phase == Phase.BACKWARD and following is not None and following.keys != strip.keys
             return 2 * self.group * len(strip.queries) * (keys + width) + 2 * has_sums * keys * width
 
@@ -108,7 +114,7 @@ class _Blocks:
             self.strips = strips(self.queries, k.shape[1], self.group, attention.band, size, room)
             heads = room // max(itertools.starmap(size, itertools.zip_longest(self.strips, self.strips[1:])))
             self.together = _largest_divisor(self.batch, heads // self.heads), _largest_divisor(self.heads, heads)
-            count = len(self.strips) * self.batch * self.heads // math.prod(self.together)
+            count = sum(len(self.tiles(x)) for x in self.strips) * self.batch * self.heads // math.prod(self.together)
             if count <= _MOST_BLOCKS and len(self.strips) <= _MOST_STRIPS:
                 break
         self._visible = visible and in_memory(visible, phase)
@@ -118,6 +124,12 @@ class _Blocks:
         examples, heads = self.together
         for i, j in itertools.product(range(0, self.batch, examples), range(0, self.heads, heads)):
             yield Heads(range(i, i + examples), range(j, j + heads))
+
+    def tiles(self, strip: Strip) -> dict[int, Strip]:
+        """Cuts its keys on a grid that all strips share. Returns the parts by their places in that grid."""
+        first, stop, step = strip.keys.start, strip.keys.stop, self._tile_keys
+        starts = range(first // step * step, stop, step)
+        return {x // step: strip._replace(keys=range(max(x, first), min(x + step, stop))) for x in starts}
 
     def of_queries(self, x: Node, heads: Heads, strip: Strip) -> Node:
         """[B, T, K, G, E] -> [heads, rows, E]."""
@@ -270,27 +282,35 @@ def backward(
     keys_last = blocks.keys_by_head(_times(k_for_scores, attention.factor), is_transposed=True)
     keys, values_last = blocks.keys_by_head(k), blocks.keys_by_head(v, is_transposed=True)
     means = reshape(transpose(REDUCE_SUM(dy * output, attribute=(4,)), (0, 2, 1, 3, 4)), total.shape) * inverse_total
-    dq, dk, dv = {}, [], []
-    for heads in blocks:
-        key_sum, value_sum = _SumOverStrips(len(blocks.strips)), _SumOverStrips(len(blocks.strips))
-        for strip in reversed(blocks.strips):
-            queries, inverse = blocks.of_queries(q, heads, strip), blocks.of_rows(inverse_total, heads, strip)
-            scores, capped = blocks.scores(queries, keys_last, heads, strip)
-            weights = blocks.weights(scores, blocks.of_rows(maximum, heads, strip), heads, strip)
-            d_output = blocks.of_queries(dy, heads, strip) * inverse
-            value_sum.add(_product(d_output, weights, transposes_left=True), strip.keys)
-            mean = blocks.of_rows(means, heads, strip)
-            if attention.hidden_rows == "constant":
-                d_output, mean = (blocks.zero_if_hidden(x, heads, strip) for x in (d_output, mean))
-            d_weights = _product(d_output, _of_keys(values_last, -1, heads, strip))
+
+    def gradients_of_strip(heads: Heads, strip: Strip, key_sums: _Sums, value_sums: _Sums) -> Node:
+        """Adds its terms to the sums for dk and dv, and returns its part of dq."""
+        queries = blocks.of_queries(q, heads, strip)
+        inverse, row_maximum, mean = (blocks.of_rows(x, heads, strip) for x in (inverse_total, maximum, means))
+        d_output = through_scores = blocks.of_queries(dy, heads, strip) * inverse
+        if attention.hidden_rows == "constant":
+            through_scores, mean = (blocks.zero_if_hidden(x, heads, strip) for x in (d_output, mean))
+        tiles, terms = blocks.tiles(strip), []
+        sums = PartialSums(len(tiles))
+        for place, tile in tiles.items():
+            scores, capped = blocks.scores(queries, keys_last, heads, tile)
+            weights = blocks.weights(scores, row_maximum, heads, tile)
+            value_sums[place].add(_product(d_output, weights, transposes_left=True), tile.keys)
+            d_weights = _product(through_scores, _of_keys(values_last, -1, heads, tile))
             d_scores = (d_weights - mean) * weights
             if capped:
                 d_scores *= (1 - capped) * (capped + 1)
-            d_queries = _product(d_scores, _of_keys(keys, -2, heads, strip))
-            dq[heads, strip] = blocks.tokens_first(_times(d_queries, attention.factor))
-            key_sum.add(_product(queries, d_scores, transposes_left=True), strip.keys)
-        dk.append(key_sum.total())
-        dv.append(value_sum.total())
+            terms.append(sums.term(_product(d_scores, _of_keys(keys, -2, heads, tile))))
+            key_sums[place].add(_product(queries, d_scores, transposes_left=True), tile.keys)
+        return blocks.tokens_first(_times(sums.restored(reduce(Node.__add__, terms)), attention.factor))
+
+    dq, dk, dv = {}, [], []
+    for heads in blocks:
+        key_sums, value_sums = (_Sums(partial(_SumOverStrips, len(blocks.strips))) for _ in range(2))
+        for strip in reversed(blocks.strips):
+            dq[heads, strip] = gradients_of_strip(heads, strip, key_sums, value_sums)
+        dk.append(concat([key_sums[place].total() for place in sorted(key_sums)]))
+        dv.append(concat([value_sums[place].total() for place in sorted(value_sums)]))
     return {
         "dq": blocks.joined_queries([dq[key] for key in itertools.product(blocks, blocks.strips)], q.shape),
         "dk": _times(blocks.joined_tokens(dk, k.shape), attention.factor),
@@ -326,3 +346,6 @@ class _SumOverStrips:
     def total(self) -> Node:
         self._finish(0)
         return self._sums.restored(concat(self._done))
+
+
+_Sums = defaultdict[int, _SumOverStrips]  # For each tile of keys, by its place.
