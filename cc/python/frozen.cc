@@ -11,6 +11,7 @@
 #include "base/buffer.h"
 #include "base/half.h"
 #include "base/parallel.h"
+#include "base/transpose.h"
 #include "python/bindings.h"
 #include "python/dispatcher.h"
 #include "runtime/staging/transfer.h"
@@ -37,9 +38,7 @@ float Narrow(const Array& from, bool transposes, Half* to) {
       measured.Merge(FloatToHalfMeasured(row, rounded + (i - begin) * columns, columns));
     }
     peaks[begin / kStripRows] = measured.peak;
-    for (size_t j = 0; transposes && j < columns; ++j) {
-      for (size_t i = begin; i < end; ++i) to[j * rows + i] = strip[(i - begin) * columns + j];
-    }
+    if (transposes) Transpose(strip.data(), columns, to + begin, rows, end - begin, columns);
   });
   return *std::ranges::max_element(peaks);
 }

@@ -27,8 +27,8 @@ from jax_ane.native import ROW_MULTIPLE
 # The elements that a block may keep in the 2 MiB on chip. The rest is left to small tensors from elsewhere.
 ROOM = 896 * 1024
 _MOST_QUERIES = 256  # Of a block under a band. With more, too many of its scores would lie outside the band.
-# Each block adds a term to dk and dv for all its keys, and reads them from DRAM. With many keys and so few queries, that
-# costs more than its scores. So beyond this many keys, the backward pass takes them a tile at a time.
+# Each block reads all its keys from DRAM, and adds a term to dk and dv for each. With many keys, and so few queries,
+# that costs more than its scores. Beyond this many keys, the backward pass therefore takes them a tile at a time.
 _MOST_UNTILED_KEYS, _KEYS_IN_A_TILE = 1024, 512
 _MOST_BLOCKS, _MOST_STRIPS = 1024, 256  # Beyond these, blocks grow instead, so that the program does not.
 
