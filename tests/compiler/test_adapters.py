@@ -43,6 +43,17 @@ def test_the_device_makes_their_gradients(sizes):
     assert (spent.dispatches, spent.weight_grad_calls) == (2, 0)
 
 
+def test_a_gradient_over_thousands_of_tokens_loses_none_to_subnormals():
+    """The first token's cotangent is by far the largest, as it is for the keys and values of an attention sink."""
+    x, cotangent, fn = normal(4096, D), normal(4096, D), lambda params, x: x @ BASE["q"] + (x @ params[0]) @ params[1]
+    cotangent[0, 0] = 100
+    pulled_back = lambda fn: jax.jit(lambda params: jax.vjp(lambda params: fn(params, x), params)[1](cotangent))
+    params = adapters()["q"]
+    found, spent = spending(pulled_back(ane.kernel(fn)), params)
+    assert_close(found, pulled_back(fn)(params), 5e-3)
+    assert not spent.mended and not spent.weight_grad_calls
+
+
 @pytest.mark.parametrize("scaled", [lambda u, b: 0.3 * u @ b, lambda u, b: u @ b * 0.3], ids=["before", "after"])
 def test_a_constant_factor_goes_into_the_small_matrix(scaled):
     fn = lambda params, x: (
