@@ -9,7 +9,6 @@ ROW_TOKENS = 1024  # With rows of this length, a dispatch costs little beside it
 MOST_SIZES = 4
 
 _MULTIPLE = 32
-_SMALLEST_SAVING = 0.1  # One more size is worth compiling if it saves this share of all computed tokens.
 _SHORT_SHARE = 0.25
 
 
@@ -53,18 +52,21 @@ def pack_into(lengths: np.ndarray, seq_len: int, parts: int) -> tuple[list[list[
     return rows, size
 
 
-def choose_sizes(needed: Sequence[int] | np.ndarray, most: int = MOST_SIZES) -> tuple[int, ...]:
-    """Returns up to `most` of the `needed` sizes, in rising order, that minimize the padding of all of them."""
+def choose_sizes(needed: Sequence[int] | np.ndarray, smallest_saving: float) -> tuple[int, ...]:
+    """Returns up to `MOST_SIZES` of the `needed` sizes, in rising order, that minimize the padding of all of them.
+
+    One more size is worth compiling if it saves the share `smallest_saving` of all computed tokens.
+    """
     sizes, counts = np.unique(needed, return_counts=True)
     fitting = np.cumsum(counts)
     # Dynamic programming over the number of sizes. For each size, `choices` has the best sizes whose largest is that
     # one, and `tokens` what the arrays that fit it then take, padding included.
     choices: list[tuple[int, ...]] = [(int(size),) for size in sizes]
     tokens = sizes * fitting
-    for _ in range(most - 1):
+    for _ in range(MOST_SIZES - 1):
         # Entry [i, j] adds size j to the sizes that end with size i.
         extended = np.where(sizes[:, None] <= sizes, tokens[:, None] + sizes * (fitting - fitting[:, None]), np.inf)
-        if extended[:, -1].min() > (1 - _SMALLEST_SAVING) * tokens[-1]:
+        if extended[:, -1].min() > (1 - smallest_saving) * tokens[-1]:
             break
         choices = [tuple(sorted({*choices[i], int(size)})) for i, size in zip(extended.argmin(axis=0), sizes)]
         tokens = extended.min(axis=0)

@@ -25,6 +25,8 @@ from jax_ane.data.datasets import Dataset, Examples, Stream
 from jax_ane.data.rules import DataRules
 
 _FEWEST_UPDATES = 50  # in an epoch, for which default updates are made smaller
+# The share of all tokens that one more size must save. Under rules of version 2, the order of examples depends on it.
+_SMALLEST_SAVING, _SMALLEST_SAVING_IN_VERSION_2 = 0.03, 0.1
 
 _PACKED_AT_ONCE = 2**14  # examples, so that the first update of a large data set need not wait for all of them
 _SAMPLED_UPDATES, _SAMPLED_EXAMPLES = 512, 2**15
@@ -159,7 +161,8 @@ class Updates:
     def _sizes(self) -> tuple[int, ...]:
         if self.fills_rows or self.has_one_shape:
             return (self.batch * self.seq_len,)
-        return packing.choose_sizes([packed.size for packed in self._sample])
+        smallest_saving = _SMALLEST_SAVING_IN_VERSION_2 if self.rules.is_version_2 else _SMALLEST_SAVING
+        return packing.choose_sizes([packed.size for packed in self._sample], smallest_saving)
 
     @functools.cached_property
     def _sample(self) -> list[_Packed]:
@@ -206,7 +209,8 @@ def _shuffled(updates: Updates, epoch: int) -> np.ndarray:
     assert isinstance(examples, Examples)
     rng, size = np.random.default_rng([updates.seed, epoch]), updates.rules.group_size
     order = rng.permutation(examples.count)
-    if size > 1 and len(sizes := packing.choose_sizes(packing.round_up(examples.lengths - 1, updates.seq_len))) > 1:
+    needed = packing.round_up(examples.lengths - 1, updates.seq_len)
+    if size > 1 and len(sizes := packing.choose_sizes(needed, _SMALLEST_SAVING_IN_VERSION_2)) > 1:
         # Under rules of version 2, examples are sorted by those sizes and cut into groups, which are then shuffled.
         # Those of a group that straddles two epochs stay where they are.
         inner = order[-epoch * examples.count % size :]
