@@ -22,14 +22,14 @@ class Span(NamedTuple):
     keys: range
 
 
-def _queries_in_a_span(length: int) -> int:
+def queries_in_a_span(length: int) -> int:
     if length <= LONGEST_IN_ONE_KERNEL:
         return length
     return 32 * math.ceil(length / 64) if length <= _LONGEST_IN_HALVES else _QUERIES  # The engine pads rows to 32.
 
 
 def spans(config: Config, length: int) -> list[Span]:
-    block = _queries_in_a_span(length)
+    block = queries_in_a_span(length)
     most_keys = min(length, block + (config.sliding_window or length) - 1)
     key_multiple = block * math.ceil(most_keys / block / _MOST_SHAPES)
 

@@ -49,7 +49,8 @@ def _process(config: models.Config, settings: Settings) -> float:
 
 def _attention_blocks(settings: Settings) -> int:
     """Into how many kernels a layer's attention is cut, or 0 if it fits one."""
-    return math.ceil(settings.seq_len / 512) if settings.seq_len > spans.LONGEST_IN_ONE_KERNEL else 0
+    count = math.ceil(settings.seq_len / spans.queries_in_a_span(settings.seq_len))
+    return count if count > 1 else 0
 
 
 def _weights_and_optimizer(config: models.Config, settings: Settings) -> float:
@@ -82,17 +83,25 @@ def _saved_activations(config: models.Config, settings: Settings) -> float:
 def _saved_per_token(layer: models.Config, settings: Settings) -> float:
     if settings.plain:
         stream_and_feed_forward, value_bytes = 24 * layer.dim + 20 * layer.hidden_dim, 8
-        scores: float = 12 * layer.n_heads * settings.seq_len
+        more_for_attention: float = 12 * layer.n_heads * settings.seq_len  # The scores.
     else:
         stream_and_feed_forward, value_bytes = 20 * layer.dim + 6 * layer.hidden_dim, 2
-        keys = min(settings.seq_len, 512 if _attention_blocks(settings) else (settings.seq_len + 256) / 2)
-        scores = 2 * layer.n_heads * keys
+        more_for_attention = _saved_between_spans(layer, settings)
     mixer = {
-        "attention": value_bytes * 2 * (layer.n_heads + layer.n_kv_heads) * layer.head_dim + scores,
+        "attention": value_bytes * 2 * (layer.n_heads + layer.n_kv_heads) * layer.head_dim + more_for_attention,
         "convolution": value_bytes * 5 * layer.dim,
         "linear_attention": 65 * layer.linear_value_heads * layer.linear_value_dim,  # It is in float32.
     }
     return stream_and_feed_forward + mixer[layer.mixer]
+
+
+def _saved_between_spans(layer: models.Config, settings: Settings) -> float:
+    """For a token. A long attention's spans get their operands through XLA, and each has a copy of its keys."""
+    if not (count := _attention_blocks(settings)):
+        return 0
+    in_window = 1 + math.ceil((layer.sliding_window or settings.seq_len) / spans.queries_in_a_span(settings.seq_len))
+    copies = min((count + 1) / 2, in_window)
+    return layer.head_dim * (8 * (layer.n_heads + layer.n_kv_heads) + 16 * layer.n_kv_heads * copies)
 
 
 def _classifier_call(config: models.Config, settings: Settings) -> float:
