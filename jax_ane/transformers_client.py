@@ -10,6 +10,7 @@ import collections
 import contextlib
 import json
 import math
+import os
 import select
 import signal
 import subprocess
@@ -89,6 +90,7 @@ def release(keep: int = 0) -> None:
 
 
 atexit.register(release)
+os.register_at_fork(after_in_child=_idle.clear)  # Two processes that shared a helper would get each other's answers.
 
 
 def as_json(value: Any) -> str:
@@ -100,7 +102,8 @@ def call(function: str, most_bytes: float = math.inf, **arguments: Any) -> Any:
     """Returns what the server's `function` does.
 
     Raises:
-      Failed, TooMuchMemory: As they say.
+      Failed: The function has raised an error.
+      TooMuchMemory: The helper has grown beyond `most_bytes`.
       MemoryError, TimeoutError: The function has passed a limit of its own.
     """
     request = as_json([function, arguments])

@@ -1,5 +1,6 @@
 import json
 import struct
+import subprocess
 import sys
 
 import pytest
@@ -169,3 +170,20 @@ def test_a_published_tokenizer_loads_without_transformers_in_this_process(tmp_pa
 
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings | {"split_special_tokens": True}))
     assert models.load_tokenizer(tmp_path).encode("a<end>") == list(b"a<end>")
+
+
+@pytest.mark.slow
+def test_forked_processes_do_not_share_a_helper():
+    program = """
+import multiprocessing
+from jax_ane import models
+
+def render(n):
+    return models.byte_tokenizer().with_chat_template("{{ n }}").render_chat([], variables={"n": n})
+
+render(0)
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    assert pool.map(render, range(400), chunksize=1) == list(map(str, range(400)))
+assert render(7) == "7"
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

@@ -31,6 +31,7 @@ _MOST_QUERIES = 256  # Of a block under a band. With more, too many of its score
 # that costs more than its scores. Beyond this many keys, the backward pass therefore takes them a tile at a time.
 _MOST_UNTILED_KEYS, _KEYS_IN_A_TILE = 1024, 512
 _MOST_BLOCKS, _MOST_STRIPS = 1024, 256  # Beyond these, blocks grow instead, so that the program does not.
+_MOST_DOUBLINGS = 12  # Of their room. Under a band, more room may never make them few enough.
 
 
 class Attention(NamedTuple):
@@ -110,7 +111,7 @@ class _Blocks:
             has_sums = phase == Phase.BACKWARD and following is not None and following.keys != strip.keys
             return 2 * self.group * len(strip.queries) * (keys + width) + 2 * has_sums * keys * width
 
-        for room in (ROOM << doublings for doublings in itertools.count()):
+        for room in (ROOM << doublings for doublings in range(_MOST_DOUBLINGS + 1)):
             self.strips = strips(self.queries, k.shape[1], self.group, attention.band, size, room)
             heads = room // max(itertools.starmap(size, itertools.zip_longest(self.strips, self.strips[1:])))
             self.together = _largest_divisor(self.batch, heads // self.heads), _largest_divisor(self.heads, heads)

@@ -36,8 +36,8 @@ def thin_gradient(scaler: Scaler, node: Node, thin: Scaled, wide: Scaled) -> Sca
     weights = scaler.value(unit / MAXIMUM(unit_norms, 2**-10), NATURAL, plan.Fixed(peak=0.25, rms=2 / tokens, bound=1))
     weights = scaler.with_new_variable(weights)
     left, right = (plan.Summed(stride=None, sum_is_bounded=flag) for flag in (True, False))
-    # This expects an eighth of the bound, which lets the weights be scaled up until the bound just fits. Any smaller,
-    # and with thousands of tokens many would be subnormal, which some chips flush to zero.
+    # This estimate is an eighth of the bound, so the weights are scaled up until the bound just fits. Otherwise, with
+    # thousands of tokens, many of them would be subnormal, and some chips flush those to zero.
     rule = plan.Contraction(length=tokens, correlation=math.sqrt(tokens) / 16, left=left, right=right)
     exponent, slack = weights.exponent + wide.exponent, scaler.slack(wide)
     average = node.like(weights.node, wide.node)
