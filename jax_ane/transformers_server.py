@@ -12,10 +12,12 @@ Json = dict[str, Any]
 
 
 def complete_config(transformers: Any, model_type: str, entries: Json) -> Json:
+    """Returns the entries of a config.json, with transformers' defaults for those that are missing."""
     return transformers.CONFIG_MAPPING[model_type].from_dict(entries).to_dict()
 
 
 def correct_tokenizer(transformers: Any, folder: str, model_type: str | None, name: str, result_path: str) -> Json:
+    """Loads `folder` with `AutoTokenizer`, which may change its tokenizer.json, and writes that to `result_path`."""
     is_known = model_type in transformers.CONFIG_MAPPING
     config = transformers.AutoConfig.for_model(model_type) if is_known else transformers.PreTrainedConfig()
     config.name_or_path = name
@@ -31,7 +33,7 @@ def correct_tokenizer(transformers: Any, folder: str, model_type: str | None, na
 def render_chats(
     transformers: Any, templates: list[str], jobs: list[Any], most_seconds: float, most_chars: int
 ) -> list[list[str]]:
-    """The limits are for each text."""
+    """Applies chat templates to `jobs` as `templates.render` sends them. The limits hold for each rendered text."""
 
     def render(template: str, messages: list[Json], variables: Json) -> str:
         render_template = transformers.utils.chat_template_utils.render_jinja_template

@@ -41,8 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     if argv is None and not args.traceback:  # Run as a program. Where a warning came from is of no use to the user.
         warnings.showwarning = lambda message, *_, **__: notice(str(message))
-    if (model := getattr(args, "model", None)) and ("/" in model or os.path.exists(model)):  # So it is no preset.
-        transformers_client.prepare()  # For its tokenizer. This starts while JAX is imported.
+    # A hub id or a path needs transformers for its tokenizer. Start that process now, so that it overlaps JAX's import.
+    if (model := getattr(args, "model", None)) and ("/" in model or os.path.exists(model)):
+        transformers_client.prepare()
     try:
         with heartbeat("working"):
             run_tuned(lambda: _COMMANDS[args.command].run(args))

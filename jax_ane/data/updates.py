@@ -25,7 +25,8 @@ from jax_ane.data.datasets import Dataset, Examples, Stream
 from jax_ane.data.rules import DataRules
 
 _FEWEST_UPDATES = 50  # in an epoch, for which default updates are made smaller
-# The share of all tokens that one more size must save. Under rules of version 2, the order of examples depends on it.
+# One more padded shape is compiled if it saves this share of all computed tokens. Runs stored with version 2 of the
+# data rules keep their value, since the order of their examples depends on it.
 _SMALLEST_SAVING, _SMALLEST_SAVING_IN_VERSION_2 = 0.03, 0.1
 
 _PACKED_AT_ONCE = 2**14  # examples, so that the first update of a large data set need not wait for all of them
@@ -209,8 +210,10 @@ def _shuffled(updates: Updates, epoch: int) -> np.ndarray:
     assert isinstance(examples, Examples)
     rng, size = np.random.default_rng([updates.seed, epoch]), updates.rules.group_size
     order = rng.permutation(examples.count)
+    if size <= 1:
+        return order
     needed = packing.round_up(examples.lengths - 1, updates.seq_len)
-    if size > 1 and len(sizes := packing.choose_sizes(needed, _SMALLEST_SAVING_IN_VERSION_2)) > 1:
+    if len(sizes := packing.choose_sizes(needed, _SMALLEST_SAVING_IN_VERSION_2)) > 1:
         # Under rules of version 2, examples are sorted by those sizes and cut into groups, which are then shuffled.
         # Those of a group that straddles two epochs stay where they are.
         inner = order[-epoch * examples.count % size :]

@@ -38,9 +38,8 @@ class Originals:
         self._files = {path.relative_to(self._root).as_posix(): path for path in files} | (shared or {})
         self._states = {name: _file_state(path) for name, path in self._files.items()}
         self._checksums: Future[dict[str, str]] = Future()
-        threading.Thread(
-            target=self._compute_checksums, daemon=True
-        ).start()  # An error or Ctrl-C need not wait for it.
+        # As a daemon, it does not delay the exit after an error or Ctrl-C.
+        threading.Thread(target=self._compute_checksums, daemon=True).start()
 
     def _compute_checksums(self) -> None:
         try:

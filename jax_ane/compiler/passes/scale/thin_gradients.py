@@ -36,8 +36,8 @@ def thin_gradient(scaler: Scaler, node: Node, thin: Scaled, wide: Scaled) -> Sca
     weights = scaler.value(unit / MAXIMUM(unit_norms, 2**-10), NATURAL, plan.Fixed(peak=0.25, rms=2 / tokens, bound=1))
     weights = scaler.with_new_variable(weights)
     left, right = (plan.Summed(stride=None, sum_is_bounded=flag) for flag in (True, False))
-    # This estimate is an eighth of the bound, so the weights are scaled up until the bound just fits. Otherwise, with
-    # thousands of tokens, many of them would be subnormal, and some chips flush those to zero.
+    # This `correlation` puts the expected peak at an eighth of the upper bound, so `thin / n` is scaled up until that
+    # bound just fits. Otherwise, over thousands of tokens, many of its elements are subnormal, which some chips flush.
     rule = plan.Contraction(length=tokens, correlation=math.sqrt(tokens) / 16, left=left, right=right)
     exponent, slack = weights.exponent + wide.exponent, scaler.slack(wide)
     average = node.like(weights.node, wide.node)
